@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.19)
+project(jax_cudnn_ops LANGUAGES CXX)
+
+option(JAX_CUDNN_OPS_WERROR "Treat compiler warnings as errors" OFF)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c "
+from importlib.metadata import distribution
+folders = {
+    'jaxlib': 'jaxlib',
+    'nvidia-cudnn-cu12': 'nvidia/cudnn',
+    'nvidia-cuda-runtime-cu12': 'nvidia/cuda_runtime',
+    'nvidia-cuda-nvcc-cu12': 'nvidia/cuda_nvcc',
+    'nvidia-cuda-nvrtc-cu12': 'nvidia/cuda_nvrtc',
+}
+print(*(distribution(name).locate_file(f'{at}/include') for name, at in folders.items()), sep=';')"
+  OUTPUT_VARIABLE PACKAGED_HEADERS
+  OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+
+# The CUDA sources are embedded as text, for NVRTC to compile at run time.
+file(GLOB KERNELS CONFIGURE_DEPENDS csrc/kernels/*.cu)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNELS})
+set(EMBEDDED "")
+foreach(kernel IN LISTS KERNELS)
+  get_filename_component(name "${kernel}" NAME_WE)
+  file(READ "${kernel}" source)
+  string(APPEND EMBEDDED "{\"${name}\", R\"cuda(${source})cuda\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT kernel_sources.inc CONTENT "@EMBEDDED@" @ONLY)
+
+file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
+nanobind_add_module(_extension NB_SUPPRESS_WARNINGS ${SOURCES})
+target_include_directories(_extension PRIVATE csrc "${CMAKE_CURRENT_BINARY_DIR}")
+target_include_directories(_extension SYSTEM PRIVATE ${PACKAGED_HEADERS})
+target_compile_options(_extension PRIVATE -Wall -Wextra -Wconversion
+                                          $<$<BOOL:${JAX_CUDNN_OPS_WERROR}>:-Werror>)
+target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
+install(TARGETS _extension LIBRARY DESTINATION jax_cudnn_ops)

@@ -1,0 +1,86 @@
+"""The workloads of workloads.json: their shapes, and the least time the hardware allows."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+# Measured on an H100: a device-to-device copy, and large matrix products.
+_BYTES_A_MICROSECOND = 3.0e6
+_OPERATIONS_A_MICROSECOND = {"bfloat16": 798e6, "float32": 400e6, "float64": 60e6}
+_ITEM_SIZES = {"bfloat16": 2, "float32": 4, "float64": 8}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    family: str
+    op: str
+    dtype: str
+    layout: str
+    batch: int
+    spatial: Sequence[int]
+    channels: int
+    features: int = 0
+    window: Sequence[int] = ()
+    stride: Sequence[int] = ()
+    padding: Sequence[Sequence[int]] = ()
+    dilation: Sequence[int] = ()
+    groups: int = 1
+    size: int = 0
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.op in ("conv", "conv_transpose")
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.op != "conv_bias_relu"
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == "channels_last"
+
+    @property
+    def span(self) -> list[int]:
+        dilation = self.dilation or [1] * len(self.window)
+        return [(k - 1) * d + 1 for k, d in zip(self.window, dilation)]
+
+    @property
+    def input_shape(self) -> tuple[int, ...]:
+        """Channels-first, as are the next two."""
+        return (self.batch, self.channels, *self.spatial)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        axes = list(zip(self.spatial, self.span, self.stride, map(sum, self.padding)))
+        if self.op == "conv_transpose":
+            spatial = [(n - 1) * s + k - pads for n, k, s, pads in axes]
+        else:
+            spatial = [(n + pads - k) // s + 1 for n, k, s, pads in axes] or list(self.spatial)
+        return (self.batch, self.features or self.channels, *spatial)
+
+    @property
+    def parameter_shapes(self) -> list[tuple[int, ...]]:
+        weight = (self.features, self.channels // self.groups, *self.window)
+        return [weight] * bool(self.features) + [(self.features,)] * (not self.has_gradients)
+
+    @property
+    def floor_us(self) -> float:
+        """For each pass, the larger of its memory time and its tensor-core time."""
+        x, y, *parameters = map(math.prod, (self.input_shape, self.output_shape, *self.parameter_shapes))
+        element_us = _ITEM_SIZES[self.dtype] / _BYTES_A_MICROSECOND
+        if not parameters:
+            return element_us * (2 * (x + y) if self.family == "pool" else 5 * x)
+        positions = x // self.channels if self.op == "conv_transpose" else y // self.features
+        arithmetic_us = 2 * positions * parameters[0] / _OPERATIONS_A_MICROSECOND[self.dtype]
+        return (3 if self.has_gradients else 1) * max(element_us * (x + y + parameters[0]), arithmetic_us)
+
+
+def load_workloads() -> list[Workload]:
+    rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    workloads = [Workload(**row) for row in rows]
+    plain = next(workload for workload in workloads if workload.name == "resnet_3x3_56")
+    fused = dataclasses.replace(plain, name="fused_3x3_56", family="fused", op="conv_bias_relu")
+    return [*workloads, fused]

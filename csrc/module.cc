@@ -1,0 +1,145 @@
+// The extension's Python face. jax_cudnn_ops/_extension.pyi gives the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "ops/compiler.h"
+#include "ops/engines.h"
+#include "ops/plans.h"
+#include "runtime/handler.h"
+#include "runtime/stopwatch.h"
+
+namespace jco {
+namespace {
+
+namespace nb = nanobind;
+using Values = Attributes::Values;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+struct Family {
+  PlanFactory factory;
+  XLA_FFI_Handler* instantiate;
+};
+
+template <PlanFactory factory>
+constexpr Family kFamily{factory, Instantiate<factory>};
+
+const std::map<std::string, Family> kFamilies{
+    {"activation", kFamily<PlanActivation>}, {"convolution", kFamily<PlanConvolution>},
+    {"kernel", kFamily<PlanKernel>},         {"lrn", kFamily<PlanLrn>},
+    {"pooling", kFamily<PlanPooling>},       {"softmax", kFamily<PlanSoftmax>}};
+
+nb::capsule Capsule(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(handler)}; }
+
+void BindHandlers(nb::module_& module) {
+  module.def("handlers", [] {
+    std::map<std::string, std::map<std::string, nb::capsule>> handlers;
+    for (const auto& [name, family] : kFamilies) {
+      handlers[name] = {{"instantiate", Capsule(family.instantiate)},
+                        {"initialize", Capsule(Initialize)},
+                        {"execute", Capsule(Execute)}};
+    }
+    return handlers;
+  });
+  module.def("state_type", [] {
+    static auto info = xla::ffi::MakeTypeInfo<CallState>();
+    return std::map<std::string, nb::capsule>{{"type_id", nb::capsule(&CallState::id)},
+                                              {"type_info", nb::capsule(&info)}};
+  });
+  module.def("execution_count", ExecutionCount);
+  module.def("live_plan_count", LivePlanCount);
+  module.def("stop_destroying_plans", StopDestroyingPlans);
+}
+
+void BindLibraries(nb::module_& module) {
+  module.def("cudnn_version", [] { return Cudnn().cudnnGetVersion(); });
+  module.def("nvrtc_version", [] {
+    std::pair<int, int> version;
+    JCO_NVRTC(nvrtcVersion, &version.first, &version.second);
+    return version;
+  });
+  module.def(
+      "start_cudnn",
+      [](int ordinal) {
+        Device& device = Device::Get(ordinal);
+        ActiveDevice active(device);
+        device.handle();
+      },
+      WithoutGil());
+}
+
+void BindTuning(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def_ro("id", &Engine::id)
+      .def_ro("knobs", &Engine::knobs)
+      .def_ro("notes", &Engine::notes)
+      .def_ro("compiles_at_run_time", &Engine::compiles_at_run_time);
+  module.def(
+      "rank_engines",
+      [](int ordinal, Values values, bool exhaustive) {
+        const Attributes attributes(std::move(values));
+        Device& device = Device::Get(ordinal);
+        ActiveDevice active(device);
+        return RankEngines(device, ConvolutionGraph(device, attributes), attributes, exhaustive);
+      },
+      WithoutGil());
+  module.def("is_blocked", [](Values values, int64_t engine, int64_t version, int architecture) {
+    return IsBlocked(Attributes(std::move(values)), engine, version, architecture);
+  });
+
+  nb::class_<Plan>(module, "Plan")
+      .def_prop_ro("workspace_bytes", &Plan::workspace_bytes)
+      .def(
+          "time",
+          [](Plan& plan, const std::vector<uintptr_t>& addresses, uintptr_t workspace, int launches,
+             int rounds) {
+            std::vector<void*> buffers;
+            for (uintptr_t address : addresses) buffers.push_back(reinterpret_cast<void*>(address));
+            return TimePlan(plan, buffers, reinterpret_cast<void*>(workspace), launches, rounds);
+          },
+          WithoutGil());
+  module.def(
+      "plan",
+      [](int ordinal, const std::string& family, Values values) {
+        return SharedPlan(kFamilies.at(family).factory, Device::Get(ordinal),
+                          Attributes(std::move(values)));
+      },
+      WithoutGil());
+  module.def("read_doubles", [](int ordinal, uintptr_t address, size_t count) {
+    return ReadDoubles(Device::Get(ordinal), address, count);
+  });
+}
+
+void BindCompiler(nb::module_& module) {
+  module.def("kernel_source",
+             [](Values values) { return KernelSource(Attributes(std::move(values))); });
+  module.def("kernel_code", [](const std::string& source, int architecture) {
+    std::string code;
+    {
+      nb::gil_scoped_release release;
+      code = KernelCode(source, architecture);
+    }
+    return nb::bytes(code.data(), code.size());
+  });
+  module.def("supply_kernel_code", [](const std::string& source, int architecture, nb::bytes code) {
+    SupplyKernelCode(source, architecture, std::string(code.c_str(), code.size()));
+  });
+}
+
+}  // namespace
+}  // namespace jco
+
+NB_MODULE(_extension, module) {
+  // Objects still alive at exit are left alone on purpose; see StopDestroyingPlans.
+  nanobind::set_leak_warnings(false);
+  nanobind::exception<jco::Failure> failure(module, "CudnnError", PyExc_RuntimeError);
+  nanobind::exception<jco::OutOfMemory>(module, "OutOfMemoryError", failure);
+  jco::BindHandlers(module);
+  jco::BindLibraries(module);
+  jco::BindTuning(module);
+  jco::BindCompiler(module);
+}

@@ -1,0 +1,151 @@
+#include "ops/engines.h"
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+namespace jco {
+namespace {
+
+// Room for the notes and knobs of releases newer than our headers.
+constexpr size_t kMostNotes = 64;
+constexpr size_t kMostKnobs = 64;
+
+Descriptor EngineDescriptor(const ConvolutionGraph& graph, int64_t id) {
+  return Descriptor(CUDNN_BACKEND_ENGINE_DESCRIPTOR)
+      .Set(CUDNN_ATTR_ENGINE_OPERATION_GRAPH, graph.descriptor)
+      .Set(CUDNN_ATTR_ENGINE_GLOBAL_INDEX, id)
+      .Finalize();
+}
+
+template <typename Note>
+std::set<Note> Notes(const Descriptor& engine, Descriptor::Name name, Descriptor::Type type) {
+  const auto notes = engine.GetArray<Note>(name, type, kMostNotes);
+  return {notes.begin(), notes.end()};
+}
+
+bool IsAdmissible(const std::set<cudnnBackendNumericalNote_t>& notes, const Attributes& attributes) {
+  if (attributes.Flag("all")) return true;
+  const bool inexact = notes.contains(CUDNN_NUMERICAL_NOTE_WINOGRAD) ||
+                       notes.contains(CUDNN_NUMERICAL_NOTE_FFT) ||
+                       notes.contains(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
+  const bool uses_tf32 =
+      attributes.Text("dtype") == "float32" && notes.contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  return !notes.contains(CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS) &&
+         !(inexact && !attributes.Flag("allow_inexact")) &&
+         !(uses_tf32 && !attributes.Flag("tf32")) &&
+         !(notes.contains(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC) &&
+           attributes.Flag("deterministic"));
+}
+
+Integers KnobsOf(const Descriptor& configuration) {
+  Integers knobs;
+  for (const Descriptor& knob : configuration.GetParts(
+           CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR, kMostKnobs)) {
+    knobs.push_back(
+        knob.GetArray<int>(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, 1).at(0));
+    knobs.push_back(knob.GetInteger(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE));
+  }
+  return knobs;
+}
+
+// cuDNN answers "nothing for this graph" with an error status; a shortage is still reported.
+template <typename Body>
+void UnlessUnsupported(Body body) {
+  try {
+    body();
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Failure&) {
+  }
+}
+
+std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeurMode_t mode) {
+  std::vector<Descriptor> proposals;
+  UnlessUnsupported([&] {
+    Descriptor heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
+    heuristic.Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
+        .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
+        .Finalize();
+    proposals = heuristic.GetParts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
+                                   heuristic.Count(CUDNN_ATTR_ENGINEHEUR_RESULTS));
+  });
+  return proposals;
+}
+
+int64_t Elements(const Integers& sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+}
+
+}  // namespace
+
+bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, int architecture) {
+  const bool unrepeatable =
+      version == 92301 && architecture == 86 && attributes.Text("kind") == "forward" && engine == 5;
+  // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
+  // 16 bits are where byte offsets outgrow an int.
+  const Integers image = attributes.List("image");
+  const bool large_volume =
+      version >= 90800 && version < 91500 && image.size() == 5 &&
+      !attributes.Flag("channels_last") &&
+      std::max(Elements(image), Elements(attributes.List("output"))) >= int64_t{1} << 30;
+  return unrepeatable || large_volume;
+}
+
+std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
+                                const Attributes& attributes, bool exhaustive) {
+  const auto version = Narrow<int64_t>(Cudnn().cudnnGetVersion());
+  std::vector<Engine> engines;
+  std::set<std::pair<int64_t, Integers>> seen;
+  const auto consider = [&](const Descriptor& engine, const Integers& knobs) {
+    const int64_t id = engine.GetInteger(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
+    const auto numerics = Notes<cudnnBackendNumericalNote_t>(
+        engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
+    const auto behaviour = Notes<cudnnBackendBehaviorNote_t>(
+        engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE);
+    int64_t notes = 0;
+    for (auto n : numerics) notes |= int64_t{1} << n;
+    for (auto n : behaviour) notes |= int64_t{1} << (n + 16);
+    if (seen.emplace(id, knobs).second && IsAdmissible(numerics, attributes) &&
+        !IsBlocked(attributes, id, version, device.architecture())) {
+      engines.push_back({id, knobs, behaviour.contains(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION), notes});
+    }
+  };
+
+  std::vector modes{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
+  if (exhaustive) modes.push_back(CUDNN_HEUR_MODE_B);
+  for (cudnnBackendHeurMode_t mode : modes) {
+    for (const Descriptor& proposal : Proposals(graph, mode)) {
+      UnlessUnsupported([&] {
+        consider(
+            proposal.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0),
+            KnobsOf(proposal));
+      });
+    }
+    if (attributes.Flag("all")) engines.push_back({-1, {}});
+  }
+  if (exhaustive) {
+    const int64_t count = graph.descriptor.GetInteger(CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
+    for (int64_t id = 0; id < count; ++id) {
+      UnlessUnsupported([&] { consider(EngineDescriptor(graph, id), {}); });
+    }
+  }
+  return engines;
+}
+
+Descriptor Configure(const ConvolutionGraph& graph, const Engine& engine) {
+  std::vector<Descriptor> knobs;
+  for (size_t i = 0; i + 1 < engine.knobs.size(); i += 2) {
+    knobs.push_back(
+        Descriptor(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
+            .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, Narrow<int>(engine.knobs[i]))
+            .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, engine.knobs[i + 1])
+            .Finalize());
+  }
+  Descriptor configuration(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
+  configuration.Set(CUDNN_ATTR_ENGINECFG_ENGINE, EngineDescriptor(graph, engine.id));
+  if (!knobs.empty()) configuration.Set(CUDNN_ATTR_ENGINECFG_KNOB_CHOICES, knobs);
+  return configuration.Finalize();
+}
+
+}  // namespace jco

@@ -1,0 +1,24 @@
+// Which cuDNN engines may serve a convolution.
+#pragma once
+
+#include "ops/convolution_graph.h"
+
+namespace jco {
+
+struct Engine {
+  int64_t id;
+  Integers knobs;  // Type, value, type, value...
+  bool compiles_at_run_time = false;
+  int64_t notes = 0;
+};
+
+// Admissible engines, the most promising first. `exhaustive` adds those no heuristic proposes.
+std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
+                                const Attributes& attributes, bool exhaustive);
+
+Descriptor Configure(const ConvolutionGraph& graph, const Engine& engine);
+
+// Whether this engine is known to misbehave on this problem, cuDNN version and GPU.
+bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, int architecture);
+
+}  // namespace jco

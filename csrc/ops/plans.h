@@ -1,0 +1,15 @@
+// The plan factory of each handler family.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace jco {
+
+std::unique_ptr<Plan> PlanActivation(Device& device, const Attributes& attributes);
+std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attributes);
+std::unique_ptr<Plan> PlanKernel(Device& device, const Attributes& attributes);
+std::unique_ptr<Plan> PlanLrn(Device& device, const Attributes& attributes);
+std::unique_ptr<Plan> PlanPooling(Device& device, const Attributes& attributes);
+std::unique_ptr<Plan> PlanSoftmax(Device& device, const Attributes& attributes);
+
+}  // namespace jco

@@ -1,0 +1,47 @@
+#include "runtime/device.h"
+
+#include <map>
+
+namespace jco {
+
+Device& Device::Get(int ordinal) {
+  static auto& mutex = *new std::mutex;
+  static auto& devices = *new std::map<int, Device*>;
+  std::lock_guard lock(mutex);
+  Device*& device = devices[ordinal];
+  if (!device) device = new Device(ordinal);
+  return *device;
+}
+
+Device::Device(int ordinal) {
+  CUdevice device;
+  int major, minor;
+  JCO_DRIVER(cuInit, 0);
+  JCO_DRIVER(cuDeviceGet, &device, ordinal);
+  JCO_DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
+  JCO_DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
+  JCO_DRIVER(cuDevicePrimaryCtxRetain, &context_, device);
+  architecture_ = 10 * major + minor;
+}
+
+cudnnHandle_t Device::handle() {
+  if (!handle_) {
+    cudnnHandle_t created;
+    JCO_CUDNN(cudnnCreate, &created);
+    handle_ = created;
+  }
+  return handle_;
+}
+
+cudnnHandle_t Device::HandleOn(CUstream stream) {
+  JCO_CUDNN(cudnnSetStream, handle(), stream);
+  return handle_;
+}
+
+CurrentContext::CurrentContext(const Device& device) {
+  JCO_DRIVER(cuCtxPushCurrent, device.context());
+}
+
+CurrentContext::~CurrentContext() { Driver().cuCtxPopCurrent(nullptr); }
+
+}  // namespace jco

@@ -1,0 +1,145 @@
+#include "runtime/handler.h"
+
+#include <atomic>
+
+namespace jco {
+namespace ffi = xla::ffi;
+
+ffi::TypeId CallState::id = {};
+
+namespace {
+
+std::atomic<int64_t> executions = 0;
+
+Attributes::Value Decode(const ffi::Dictionary& attributes, std::string_view name) {
+  if (auto integer = attributes.get<int64_t>(name); integer.has_value()) return *integer;
+  if (auto real = attributes.get<double>(name); real.has_value()) return *real;
+  if (auto text = attributes.get<std::string_view>(name); text.has_value()) {
+    return std::string(*text);
+  }
+  if (auto list = attributes.get<ffi::Span<const int64_t>>(name); list.has_value()) {
+    return Integers(list->begin(), list->end());
+  }
+  throw Failure("attribute '" + std::string(name) + "' has an unknown type");
+}
+
+template <typename Body>
+ffi::Error Guarded(std::string_view problem, Body body) {
+  const auto describe = [&](const std::string& cause) {
+    return "jax_cudnn_ops: " + cause + ", in " + std::string(problem);
+  };
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const OutOfMemory& failure) {
+    return ffi::Error(ffi::ErrorCode::kResourceExhausted,
+                      describe(std::string("out of device memory outside JAX's pool (lower "
+                                           "XLA_PYTHON_CLIENT_MEM_FRACTION): ") +
+                               failure.what()));
+  } catch (const std::exception& failure) {
+    return ffi::Error::Internal(describe(failure.what()));
+  } catch (...) {
+    return ffi::Error::Internal(describe("unknown exception"));
+  }
+}
+
+Plan& PlanFor(CallState& state, int ordinal) {
+  std::lock_guard lock(state.mutex);
+  auto& plan = state.plans[ordinal];
+  if (!plan) plan = SharedPlan(state.factory, Device::Get(ordinal), state.attributes);
+  return *plan;
+}
+
+template <typename T>
+T Value(ffi::ErrorOr<T> result) {
+  if (result.has_error()) throw Failure(result.error().message());
+  return *result;
+}
+
+void LaunchSlices(CUstream stream, Plan& plan, const Integers& slice_bytes,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  std::vector<ffi::AnyBuffer> buffers;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    buffers.push_back(Value(operands.get<ffi::AnyBuffer>(i)));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    buffers.push_back(*Value(results.get<ffi::AnyBuffer>(i)));
+  }
+  if (buffers.size() != slice_bytes.size() + 1 || buffers[0].dimensions().size() == 0) {
+    throw Failure("the call's buffers do not match its attributes");
+  }
+  const ffi::AnyBuffer workspace = buffers.back();
+  buffers.pop_back();
+  if (Narrow<int64_t>(workspace.size_bytes()) < plan.workspace_bytes()) {
+    throw Failure("the call's workspace is smaller than its plan needs");
+  }
+  const int64_t slices = buffers[0].dimensions()[0];
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    if (Narrow<int64_t>(buffers[i].size_bytes()) != slices * slice_bytes[i]) {
+      throw Failure("buffer " + std::to_string(i) + " is not " + std::to_string(slices) +
+                    " slices of " + std::to_string(slice_bytes[i]) + " bytes");
+    }
+  }
+
+  ActiveDevice active(plan.device());
+  std::vector<void*> pointers(buffers.size());
+  for (int64_t slice = 0; slice < slices; ++slice) {
+    for (size_t i = 0; i < buffers.size(); ++i) {
+      pointers[i] = static_cast<char*>(buffers[i].untyped_data()) + slice * slice_bytes[i];
+    }
+    plan.Launch(stream, pointers, workspace.untyped_data());
+  }
+  ++executions;
+}
+
+ffi::Error InitializeStage(int32_t ordinal, CallState* state) {
+  return Guarded(state->attributes.Text("problem"), [&] { PlanFor(*state, ordinal); });
+}
+
+ffi::Error ExecuteStage(CUstream stream, int32_t ordinal, CallState* state,
+                        ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return Guarded(state->attributes.Text("problem"), [&] {
+    LaunchSlices(stream, PlanFor(*state, ordinal), state->attributes.List("slice_bytes"), operands,
+                 results);
+  });
+}
+
+}  // namespace
+
+ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory,
+                                                      ffi::Dictionary attributes) {
+  std::unique_ptr<CallState> state;
+  ffi::Error error = Guarded("a custom call's attributes", [&] {
+    Attributes::Values values;
+    for (std::string_view name : attributes) values.emplace(name, Decode(attributes, name));
+    state = std::make_unique<CallState>(factory, Attributes(std::move(values)));
+    state->attributes.Text("problem");  // Later stages read it outside their guard.
+  });
+  if (error.failure()) return ffi::Unexpected(std::move(error));
+  return state;
+}
+
+XLA_FFI_Error* Initialize(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::BindInitialize()
+                             .Ctx<ffi::DeviceOrdinal>()
+                             .Ctx<ffi::State<CallState>>()
+                             .To(InitializeStage)
+                             .release();
+  return handler->Call(frame);
+}
+
+XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame) {
+  static auto* handler = ffi::Ffi::BindExecute()
+                             .Ctx<ffi::PlatformStream<CUstream>>()
+                             .Ctx<ffi::DeviceOrdinal>()
+                             .Ctx<ffi::State<CallState>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .To(ExecuteStage, {ffi::Traits::kCmdBufferCompatible})
+                             .release();
+  return handler->Call(frame);
+}
+
+int64_t ExecutionCount() { return executions; }
+
+}  // namespace jco

@@ -1,0 +1,44 @@
+// The XLA FFI stages that every handler family shares.
+//
+// Each buffer has a leading axis of slices, and a plan runs once on each. The last result is the
+// workspace. Every exception ends here, as an error that names the problem.
+#pragma once
+
+#include "runtime/plan.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jco {
+
+// Lives as long as the executable, and so must its plans: a replayed CUDA graph skips the handler.
+struct CallState {
+  static xla::ffi::TypeId id;
+
+  CallState(PlanFactory factory, Attributes attributes)
+      : factory(factory), attributes(std::move(attributes)) {}
+
+  const PlanFactory factory;
+  const Attributes attributes;
+  std::mutex mutex;
+  std::map<int, std::shared_ptr<Plan>> plans;
+};
+
+xla::ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory,
+                                                           xla::ffi::Dictionary attributes);
+
+template <PlanFactory factory>
+XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame) {
+  static auto* handler =
+      xla::ffi::Ffi::BindInstantiate()
+          .Attrs()
+          .To([](xla::ffi::Dictionary attributes) { return NewCallState(factory, attributes); })
+          .release();
+  return handler->Call(frame);
+}
+
+XLA_FFI_Error* Initialize(XLA_FFI_CallFrame* frame);
+XLA_FFI_Error* Execute(XLA_FFI_CallFrame* frame);
+
+// How often an execute stage has enqueued its work, directly or into a CUDA graph.
+int64_t ExecutionCount();
+
+}  // namespace jco

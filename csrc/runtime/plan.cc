@@ -1,0 +1,61 @@
+#include "runtime/plan.h"
+
+#include <atomic>
+#include <tuple>
+
+namespace jco {
+namespace {
+
+using Key = std::tuple<uintptr_t, Device*, Attributes::Values>;
+
+struct Registry {
+  std::mutex mutex;
+  std::map<Key, std::weak_ptr<Plan>> plans;
+};
+
+Registry& registry = *new Registry;
+std::atomic<bool> exiting = false;
+
+void Destroy(const Key& key, Plan* plan) noexcept {
+  if (exiting) return;
+  {
+    std::lock_guard lock(registry.mutex);
+    const auto entry = registry.plans.find(key);
+    if (entry != registry.plans.end() && entry->second.expired()) registry.plans.erase(entry);
+  }
+  try {
+    CurrentContext context(plan->device());
+    delete plan;
+  } catch (const Failure&) {
+    // The context is broken, and the plan's device resources went with it.
+  }
+}
+
+}  // namespace
+
+std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device,
+                                 const Attributes& attributes) {
+  const Key key{reinterpret_cast<uintptr_t>(factory), &device, attributes.values()};
+  ActiveDevice active(device);
+  {
+    std::lock_guard lock(registry.mutex);
+    const auto entry = registry.plans.find(key);
+    if (entry != registry.plans.end()) {
+      if (auto plan = entry->second.lock()) return plan;
+    }
+  }
+  std::shared_ptr<Plan> plan(factory(device, attributes).release(),
+                             [key](Plan* unused) { Destroy(key, unused); });
+  std::lock_guard lock(registry.mutex);
+  registry.plans[key] = plan;
+  return plan;
+}
+
+size_t LivePlanCount() {
+  std::lock_guard lock(registry.mutex);
+  return registry.plans.size();
+}
+
+void StopDestroyingPlans() { exiting = true; }
+
+}  // namespace jco

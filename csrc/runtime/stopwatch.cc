@@ -1,0 +1,79 @@
+#include "runtime/stopwatch.h"
+
+#include "runtime/owned.h"
+
+namespace jco {
+namespace {
+
+// Kept for good, because a cuDNN handle remembers the last stream it was given.
+CUstream TimingStream(Device& device) {
+  static auto& mutex = *new std::mutex;
+  static auto& streams = *new std::map<Device*, CUstream>;
+  std::lock_guard lock(mutex);
+  CUstream& stream = streams[&device];
+  if (!stream) JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  return stream;
+}
+
+OwnedByDriver<CUevent> NewEvent() {
+  CUevent event;
+  JCO_DRIVER(cuEventCreate, &event, CU_EVENT_DEFAULT);
+  return {event, Driver().cuEventDestroy};
+}
+
+// A graph keeps host work (launch overhead, loading a kernel on its first use) out of the times,
+// and shows that the plan can be captured, as XLA will do.
+OwnedByDriver<CUgraphExec> Capture(CUstream stream, Plan& plan, Buffers buffers, void* workspace,
+                                   int launches) {
+  std::exception_ptr failure;
+  JCO_DRIVER(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
+  try {
+    for (int i = 0; i < launches; ++i) plan.Launch(stream, buffers, workspace);
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  CUgraph captured = nullptr;
+  const CUresult ended = Driver().cuStreamEndCapture(stream, &captured);
+  const OwnedByDriver<CUgraph> graph(captured, Driver().cuGraphDestroy);
+  if (failure) std::rethrow_exception(failure);
+  Check(ended, "cuStreamEndCapture");
+
+  CUgraphExec executable;
+  JCO_DRIVER(cuGraphInstantiate, &executable, graph.get(), 0);
+  return {executable, Driver().cuGraphExecDestroy};
+}
+
+}  // namespace
+
+std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int launches,
+                             int rounds) {
+  ActiveDevice active(plan.device());
+  CUstream stream = TimingStream(plan.device());
+  const auto graph = Capture(stream, plan, buffers, workspace, launches);
+  JCO_DRIVER(cuGraphUpload, graph.get(), stream);
+
+  std::vector<OwnedByDriver<CUevent>> marks;
+  for (int i = 0; i <= rounds; ++i) marks.push_back(NewEvent());
+  for (const auto& mark : marks) {
+    JCO_DRIVER(cuEventRecord, mark.get(), stream);
+    if (mark != marks.back()) JCO_DRIVER(cuGraphLaunch, graph.get(), stream);
+  }
+  JCO_DRIVER(cuStreamSynchronize, stream);
+
+  std::vector<double> times;
+  for (size_t i = 1; i < marks.size(); ++i) {
+    float milliseconds;
+    JCO_DRIVER(cuEventElapsedTime, &milliseconds, marks[i - 1].get(), marks[i].get());
+    times.push_back(1000.0 * milliseconds / launches);
+  }
+  return times;
+}
+
+std::vector<double> ReadDoubles(Device& device, uintptr_t address, size_t count) {
+  CurrentContext context(device);
+  std::vector<double> values(count);
+  JCO_DRIVER(cuMemcpyDtoH, values.data(), address, count * sizeof(double));
+  return values;
+}
+
+}  // namespace jco

@@ -1,0 +1,28 @@
+"""cuDNN convolution, pooling and normalisation as JAX primitives."""
+
+import pkgutil
+
+# Run from a checkout, this folder hides the installed one, which holds the compiled extension.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.config import configure, options
+from jax_cudnn_ops.drop_in import conv_general_dilated, conv_transpose
+from jax_cudnn_ops.errors import CudnnError, UnsupportedError
+from jax_cudnn_ops.ffi import export_checks
+from jax_cudnn_ops.report import explain
+from jax_cudnn_ops.tuning.cache import cache_info, clear_cache
+
+__all__ = [
+    "CudnnError",
+    "UnsupportedError",
+    "cache_info",
+    "clear_cache",
+    "configure",
+    "conv_general_dilated",
+    "conv_transpose",
+    "explain",
+    "export_checks",
+    "nn",
+    "options",
+]

@@ -1,0 +1,129 @@
+"""Options: their values, and the environment, process and scope that set them."""
+
+import dataclasses
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Iterator
+
+import jax
+import numpy as np
+import platformdirs
+
+_ENVIRONMENT_PREFIX = "JAX_CUDNN_OPS_"
+_XLA_DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+_TRUTH = {"1": True, "true": True, "yes": True, "on": True}
+_TRUTH |= {"0": False, "false": False, "no": False, "off": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    route: str = "auto"
+    selection: str = "autotune"
+    strict: bool = False
+    deterministic: bool | None = None  # None follows XLA's flags.
+    allow_inexact: bool = False
+    workspace_limit: int = 2**30
+    cache_dir: Path | None = dataclasses.field(
+        default=platformdirs.user_cache_path("jax_cudnn_ops"), repr=False
+    )
+
+
+def _one_of(*allowed: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        word = str(value).strip().lower()
+        if word not in allowed:
+            raise ValueError(f"one of {', '.join(map(repr, allowed))}")
+        return word
+
+    return parse
+
+
+def _truth(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _TRUTH:
+        raise ValueError("true or false")
+    return _TRUTH[word]
+
+
+def _byte_count(value: Any) -> int:
+    match = re.fullmatch(r"([\d_]+\.?\d*(?:e\+?\d+)?) *(?:([kmg])(i?))?b?", str(value).strip().lower())
+    if isinstance(value, bool | np.bool_) or not match:
+        raise ValueError("a number of bytes, such as 268435456 or '256 MiB'")
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmg".index(prefix or " "))
+
+
+def _folder(value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("a path or None")
+    return Path(os.path.abspath(os.path.expanduser(value)))
+
+
+def _or_none(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if str(value).strip().lower() in ("", "none") else parse(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "route": _one_of("auto", "cudnn", "reference"),
+    "selection": _one_of("autotune", "exhaustive", "heuristic"),
+    "strict": _truth,
+    "deterministic": _or_none(_truth),
+    "allow_inexact": _truth,
+    "workspace_limit": _byte_count,
+    "cache_dir": _or_none(_folder),
+}
+
+
+def _parse(settings: Mapping[str, Any], label: Callable[[str], str] = str) -> dict[str, Any]:
+    parsed = {}
+    for name, value in settings.items():
+        if name not in _PARSERS:
+            raise TypeError(f"unknown option {name!r}; the options are {', '.join(_PARSERS)}")
+        try:
+            parsed[name] = _PARSERS[name](value)
+        except ValueError as expected:
+            raise ValueError(f"{label(name)} must be {expected}, got {value!r}") from None
+    return parsed
+
+
+def from_environment(environment: Mapping[str, str]) -> Options:
+    def variable(name: str) -> str:
+        return _ENVIRONMENT_PREFIX + name.upper()
+
+    given = {name: value for name in _PARSERS if (value := environment.get(variable(name)))}
+    return Options(**_parse(given, variable))
+
+
+# Part of jit's cache key, so a changed option retraces functions that were jitted earlier.
+_context = jax.make_user_context(from_environment(os.environ))
+
+
+def configure(**settings: Any) -> None:
+    """Sets options for the whole process. docs/options.md lists them."""
+    _context.set_global(dataclasses.replace(_context.get_global(), **_parse(settings)))
+
+
+@contextmanager
+def options(**settings: Any) -> Iterator[None]:
+    """Sets options for what this thread traces inside the `with` block."""
+    with _context(dataclasses.replace(_context.value, **_parse(settings))):
+        yield
+
+
+def _xla_is_deterministic() -> bool:
+    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
+    return any(flags.get(name, "0").lower() in ("", "1", "true") for name in _XLA_DETERMINISM_FLAGS)
+
+
+def current_options() -> Options:
+    """The options in force, with what `deterministic` follows and implies filled in."""
+    given: Options = _context.value
+    deterministic = _xla_is_deterministic() if given.deterministic is None else given.deterministic
+    selection = "heuristic" if deterministic else given.selection
+    return dataclasses.replace(given, deterministic=deterministic, selection=selection)

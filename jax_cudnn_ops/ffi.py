@@ -1,0 +1,123 @@
+"""The door to the extension's handlers: their registration and the partitionable custom call."""
+
+import atexit
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.problem import Problem, Tensor
+
+Attributes = Mapping[str, int | float | str | Sequence[int]]
+
+
+class Call(NamedTuple):
+    """What a handler needs to know, for one slice of the batch."""
+
+    family: str
+    attributes: Attributes
+
+
+class Slicing(NamedTuple):
+    """A batch runs as `shards * pieces` equal slices."""
+
+    shards: int = 1  # So that devices can share it.
+    pieces: int = 1  # So that no tensor outgrows 32-bit indices.
+
+    @property
+    def slices(self) -> int:
+        return self.shards * self.pieces
+
+
+def target_name(family: str) -> str:
+    """Programs get stored, so a change to a family's attributes needs a new version."""
+    return f"jax_cudnn_ops_{family}_v1"
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` that let `jax.export` serialise our custom calls."""
+    targets = map(target_name, extension.handlers())
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
+
+
+def run(call: Call, problem: Problem, slicing: Slicing, *operands: jax.Array) -> list[jax.Array]:
+    """Emits the custom call. Only for use while lowering.
+
+    Every buffer is [slices, elements], so that XLA can partition the call along its first axis.
+    A tensor without a batch is copied to each slice on the way in, and summed on the way out.
+    """
+    slices = slicing.slices
+
+    def stored(tensor: Tensor) -> tuple[int, ...]:
+        axes = tuple(range(len(tensor.shape)))
+        return (0, *axes[2:], 1) if problem.channels_last and len(axes) > 2 else axes
+
+    def pack(array: jax.Array, tensor: Tensor) -> jax.Array:
+        rows = array.transpose(stored(tensor)).reshape(slices if tensor.batched else 1, -1)
+        return jnp.broadcast_to(rows, (slices, rows.shape[1]))
+
+    def unpack(rows: jax.Array, tensor: Tensor) -> jax.Array:
+        if slices > 1 and not tensor.batched:
+            rows = rows.sum(axis=0)
+        axes = stored(tensor)
+        return rows.reshape([tensor.shape[axis] for axis in axes]).transpose(np.argsort(axes))
+
+    workspace = call.attributes["workspace"]
+    assert isinstance(workspace, int)
+    buffers = [((slices, t.size // (slices if t.batched else 1)), t.dtype) for t in problem.results]
+    # The pieces on one device run in turn, and share their rows of workspace.
+    buffers.append(((slices, max(-(-workspace // slicing.pieces), 1)), "uint8"))
+    *results, _ = _custom_call_p.bind(
+        *map(pack, operands, problem.operands),
+        target=target_name(call.family),
+        buffers=tuple(buffers),
+        attributes=tuple(
+            (name, tuple(value) if isinstance(value, list) else value)
+            for name, value in call.attributes.items()
+        ),
+    )
+    return list(map(unpack, results, problem.results))
+
+
+def _abstract_eval(first: Any, *_: Any, buffers: Any, **__: Any) -> list[Any]:
+    return [first.update(shape=shape, dtype=jnp.dtype(dtype)) for shape, dtype in buffers]
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> Any:
+    """Shardy's way to say that the buffers share their first axis and nothing else."""
+    factors = dict(zip("jklmnopq", (aval.shape[1] for aval in (*operands, *results))))
+    axes = [f"[i, {factor}]" for factor in factors]
+    sizes = ", ".join(f"{name}={size}" for name, size in {"i": results[0].shape[0], **factors}.items())
+    taken, given = ", ".join(axes[: len(operands)]), ", ".join(axes[len(operands) :])
+    return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<({taken})->({given}) {{{sizes}}}, custom>")
+
+
+def _lowering(ctx: Any, *operands: Any, target: str, attributes: Any, **_: Any) -> Any:
+    def typed(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
+        return np.float64(value) if isinstance(value, float) else np.array(value, np.int64)[()]
+
+    partitioning = {
+        "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
+        "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out),
+    }
+    rule = jax.ffi.ffi_lowering(target, extra_attributes=partitioning)
+    return rule(ctx, *operands, **{name: typed(value) for name, value in attributes if value != ()})
+
+
+_custom_call_p = Primitive("jco_custom_call")
+_custom_call_p.multiple_results = True
+_custom_call_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_custom_call_p, _lowering)
+
+jax.ffi.register_ffi_type("jax_cudnn_ops_call_state", extension.state_type(), platform="CUDA")
+for _family, _stages in extension.handlers().items():
+    jax.ffi.register_ffi_target(target_name(_family), _stages, platform="CUDA")
+    jax.ffi.register_ffi_target_as_batch_partitionable(target_name(_family))
+atexit.register(extension.stop_destroying_plans)

@@ -1,0 +1,69 @@
+"""The GPU at hand, and whether cuDNN works on it."""
+
+import dataclasses
+import functools
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.ffi import extension
+
+_CURE = (
+    "Install this package's cuda12 or cuda13 extra, and keep other copies of cuDNN off "
+    "LD_LIBRARY_PATH."
+)
+_lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    device: Any
+    ordinal: int
+    model: str
+    architecture: int  # 90 for compute capability 9.0.
+    cudnn_version: int = 0
+    # Why cuDNN cannot be used, if it cannot.
+    fault: str | None = None
+
+
+def cudnn_folders(memory_map: str | None = None) -> list[str]:
+    """The folders from which this process has loaded parts of cuDNN."""
+    memory_map = memory_map or Path("/proc/self/maps").read_text(errors="replace")
+    files = {Path(line[line.index("/") :]) for line in memory_map.splitlines() if "/" in line}
+    return sorted({str(file.parent) for file in files if file.name.startswith("libcudnn")})
+
+
+def _start_cudnn(gpu: Gpu) -> Gpu:
+    try:
+        extension.start_cudnn(gpu.ordinal)
+        if len(folders := cudnn_folders()) > 1:
+            raise CudnnError(f"two copies are loaded, from {' and '.join(folders)}")
+    except OutOfMemoryError:
+        raise
+    except CudnnError as error:
+        fault = f"cuDNN is not usable: {error}"
+        warnings.warn(f"jax_cudnn_ops: {fault}. XLA will run every call. {_CURE}", stacklevel=2)
+        return dataclasses.replace(gpu, fault=fault)
+    return dataclasses.replace(gpu, cudnn_version=extension.cudnn_version())
+
+
+@functools.cache
+def _find() -> Gpu | None:
+    try:
+        # Starting JAX's back end also loads the cuDNN that we must share.
+        device = jax.local_devices(backend="cuda")[0]
+    except RuntimeError:
+        return None
+    major, minor = device.compute_capability.split(".")
+    architecture = 10 * int(major) + int(minor[0])
+    return _start_cudnn(Gpu(device, device.local_hardware_id, device.device_kind, architecture))
+
+
+def local_gpu() -> Gpu | None:
+    """This process's first CUDA device, on which every choice is made."""
+    with _lock:
+        return _find()

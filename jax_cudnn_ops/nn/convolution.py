@@ -1,0 +1,180 @@
+"""Convolution and transposed convolution, as PyTorch defines them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_ops.drop_in import precision_name
+from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments
+from jax_cudnn_ops.nn.dispatch import dispatch
+from jax_cudnn_ops.primitives.convolution import convolve
+from jax_cudnn_ops.problem import ACTIVATIONS, Convolution, Sizes
+from jax_cudnn_ops.routes.reference.arithmetic import widened
+
+
+def _precision(call: WindowedArguments, precision: Any) -> str:
+    """Asks lax, which knows the spellings and `jax.default_matmul_precision`."""
+    if isinstance(precision, str) and precision.upper() in lax.Precision.__members__:
+        precision = precision.lower()
+    unit = jax.ShapeDtypeStruct((1, 1), "float32")
+    probe = functools.partial(
+        lax.conv_general_dilated, window_strides=(), padding=(), precision=precision
+    )
+    try:
+        return precision_name(jax.make_jaxpr(probe)(unit, unit).eqns[-1].params["precision"])
+    except ValueError as error:
+        raise call.error(f"precision {precision!r} is not one that lax knows") from error
+
+
+def _read_weight(call: WindowedArguments, groups: Any) -> tuple[int, int, Sizes, int]:
+    """The weight's two channel axes and window, and the group count."""
+    weight = call.arrays["weight"]
+    call.require(weight.ndim == call.rank + 2, "weight must have as many axes as x")
+    call.require(0 not in weight.shape[2:], "weight must have a window of at least 1")
+    groups = call.integer("groups", groups, 1)
+    call.require(weight.shape[0] % groups == 0, f"groups={groups} must divide weight's first axis")
+    return weight.shape[0], weight.shape[1], weight.shape[2:], groups
+
+
+def _check_bias(call: WindowedArguments, outputs: int) -> None:
+    if "bias" in call.arrays:
+        call.require(call.arrays["bias"].shape == (outputs,), f"bias must have shape [{outputs}]")
+
+
+def _conv_padding(call: WindowedArguments, padding: Any, span: Sizes, stride: Sizes) -> tuple[Sizes, Sizes]:
+    if not isinstance(padding, str):
+        return call.padding(padding)
+    word = padding.lower()
+    call.require(word in ("same", "valid"), f"padding must be 'same', 'valid' or sizes, got {padding!r}")
+    if word == "valid":
+        return call.padding(0)
+    call.require(set(stride) == {1}, f"padding='same' needs a stride of 1, got stride {stride}")
+    return call.padding([((size - 1) // 2, size // 2) for size in span])
+
+
+def _activation(call: WindowedArguments, activation: Any) -> str | None:
+    name = activation.lower() if isinstance(activation, str) else activation
+    call.require(
+        name is None or name in ACTIVATIONS,
+        f"activation must be None or one of {ACTIVATIONS}, got {activation!r}",
+    )
+    return name
+
+
+def conv(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Padding | str = 0,
+    dilation: Size = 1,
+    groups: int = 1,
+    *,
+    activation: str | None = None,
+    residual: ArrayLike | None = None,
+    precision: lax.PrecisionLike = None,
+    channels_last: bool = False,
+) -> jax.Array:
+    """`activation(conv(x, weight) + bias + residual)`; `weight` is [out, in / groups, *window]."""
+    call = WindowedArguments("conv", channels_last, x=x, weight=weight, bias=bias, residual=residual)
+    features, group_channels, window, groups = _read_weight(call, groups)
+    call.require(
+        call.channels == group_channels * groups,
+        f"x has {call.channels} channels, but weight and groups={groups} take {group_channels * groups}",
+    )
+    _check_bias(call, features)
+    strides, dilations = call.sizes("stride", stride), call.sizes("dilation", dilation)
+    span = tuple((k - 1) * d + 1 for k, d in zip(window, dilations))
+    low, high = _conv_padding(call, padding, span, strides)
+    slack = [n + a + b - k for n, a, b, k in zip(call.spatial, low, high, span)]
+    call.require(
+        all(room >= 0 for room in slack), f"weight's window, spanning {span}, exceeds the padded x"
+    )
+    output = tuple(room // s + 1 for room, s in zip(slack, strides))
+    if residual is not None:
+        shape = call.shape_of(features, output)
+        try:
+            call.arrays["residual"] = jnp.broadcast_to(call.arrays["residual"], shape)
+        except ValueError:
+            raise call.error(f"residual must have the result's shape {list(shape)}") from None
+    dtype = call.float_dtype()
+    problem = Convolution(
+        kind="forward",
+        dtype=dtype,
+        result_dtype=dtype,
+        precision=_precision(call, precision),
+        channels_last=call.channels_last,
+        batch=call.batch,
+        channels=call.channels,
+        features=features,
+        groups=groups,
+        image=call.spatial,
+        output=output,
+        window=window,
+        stride=strides,
+        dilation=dilations,
+        low=low,
+        bias=bias is not None,
+        residual=residual is not None,
+        activation=_activation(call, activation),
+    )
+    return dispatch(convolve, problem, *call.arrays.values())
+
+
+def conv_transpose(
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    stride: Size = 1,
+    padding: Padding = 0,
+    output_padding: Size = 0,
+    groups: int = 1,
+    dilation: Size = 1,
+    *,
+    precision: lax.PrecisionLike = None,
+    channels_last: bool = False,
+) -> jax.Array:
+    """The adjoint of `conv`, plus `bias`; `weight` is [in, out / groups, *window]."""
+    call = WindowedArguments("conv_transpose", channels_last, x=x, weight=weight, bias=bias)
+    inputs, group_outputs, window, groups = _read_weight(call, groups)
+    call.require(call.channels == inputs, f"x has {call.channels} channels, but weight takes {inputs}")
+    _check_bias(call, group_outputs * groups)
+    strides, dilations = call.sizes("stride", stride), call.sizes("dilation", dilation)
+    low, high = call.padding(padding)
+    extra = call.sizes("output_padding", output_padding, 0)
+    call.require(
+        all(e < max(s, d) for e, s, d in zip(extra, strides, dilations)),
+        f"output_padding {extra} must be below the stride {strides} or the dilation {dilations}",
+    )
+    axes = zip(call.spatial, strides, window, dilations, low, high, extra)
+    image = tuple((n - 1) * s + (k - 1) * d + 1 - a - b + e for n, s, k, d, a, b, e in axes)
+    call.require(all(size >= 0 for size in image), f"padding {padding!r} leaves a size of {image}")
+    dtype = call.float_dtype()
+    problem = Convolution(
+        kind="input_gradient",
+        dtype=dtype,
+        result_dtype=dtype,
+        precision=_precision(call, precision),
+        channels_last=call.channels_last,
+        batch=call.batch,
+        channels=group_outputs * groups,
+        features=inputs,
+        groups=groups,
+        image=image,
+        output=call.spatial,
+        window=window,
+        stride=strides,
+        dilation=dilations,
+        low=low,
+    )
+    y = dispatch(convolve, problem, call.arrays["x"], call.arrays["weight"])
+    if bias is None:
+        return y
+    shape = [1] * y.ndim
+    shape[-1 if channels_last else 1] = problem.channels
+    # Added in f32, so that the bias's gradient is summed in f32.
+    return (widened(y) + widened(call.arrays["bias"].astype(dtype)).reshape(shape)).astype(dtype)

@@ -1,0 +1,36 @@
+"""Takes a layer's arrays to its primitive: layout, dtype, sharding and the options in force."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn_ops.config import Options, current_options
+from jax_cudnn_ops.primitives.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.problem import Convolution, Problem, SameShape
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _in_layout(body: Callable[..., Any], problem: Problem, options: Options, *arrays: jax.Array) -> Any:
+    operands = [
+        (jnp.moveaxis(array, -1, 1) if problem.channels_last and tensor.batched else array).astype(tensor.dtype)
+        for array, tensor in zip(arrays, problem.operands)
+    ]
+    results = body(problem, options, *operands)
+    if not problem.channels_last:
+        return results
+    return jax.tree.map(lambda result: jnp.moveaxis(result, 1, -1), results)
+
+
+def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> Any:
+    """Calls `body(problem, options, *operands)` on arrays that are in the caller's layout."""
+    batch_axes = [0 if tensor.batched else None for tensor in problem.operands]
+    problem = dataclasses.replace(problem, scattered=any(map(is_scattered, arrays, batch_axes)))
+    x = arrays[0]
+    kept = [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
+    out_sharding = keeping(x, range(x.ndim) if isinstance(problem, SameShape) else kept)
+    run = functools.partial(_in_layout, body, problem, current_options())
+    return with_auto_axes(run, out_sharding, *arrays)

@@ -1,0 +1,76 @@
+"""Convolutions on cuDNN's graph API. A candidate is an engine with its knobs."""
+
+import math
+from collections.abc import Sequence
+
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.ffi import Attributes, Call, extension
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.problem import FLOATS, Convolution
+from jax_cudnn_ops.routes.route import Route, first_reason, lift, lift_shape
+
+_BEST_ALIGNMENT = 16
+
+
+def _refusal(problem: Convolution, options: Options) -> str | None:
+    int8 = problem.dtype == "int8" and problem.result_dtype != "int8"
+    pads = zip(problem.low + problem.high, problem.span * 2)
+    return first_reason(
+        {
+            f"cuDNN takes 1 to 3 spatial axes, not {problem.rank}": not 1 <= problem.rank <= 3,
+            f"cuDNN has no convolution for {problem.dtype}": not (problem.dtype in FLOATS or int8),
+            "cuDNN's int8 convolution is forward and channels-last only": int8
+            and not (problem.kind == "forward" and problem.channels_last),
+            "cuDNN takes no padding that is negative or as wide as the window": not all(
+                0 <= pad < span for pad, span in pads
+            ),
+        }
+    )
+
+
+def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
+    slice_bytes = [tensor.nbytes for tensor in problem.tensors] if problem.sliced else []
+    attributes: Attributes = {
+        "kind": problem.kind,
+        "dtype": problem.dtype,
+        "result_dtype": problem.result_dtype,
+        "channels_last": int(problem.channels_last),
+        "image": lift_shape(problem.image_tensor.shape),
+        "filter": lift_shape(problem.filter_tensor.shape),
+        "output": lift_shape(problem.output_tensor.shape),
+        "stride": lift(problem.stride, 2, 1),
+        "dilation": lift(problem.dilation, 2, 1),
+        "low": lift(problem.low, 2, 0),
+        "high": lift(problem.high, 2, 0),
+        "alignment": math.gcd(_BEST_ALIGNMENT, *slice_bytes),
+        "bias": int(problem.bias),
+        "residual": int(problem.residual),
+        **({"activation": problem.activation} if problem.activation else {}),
+        # With these the handler can choose again, on another GPU or cuDNN version.
+        "tf32": int(problem.uses_tf32),
+        "deterministic": int(bool(options.deterministic)),
+        "allow_inexact": int(options.allow_inexact),
+    }
+    return Call("convolution", attributes)
+
+
+def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    if gpu is None:
+        # The handler will pick an engine. This is room for one that copies every tensor.
+        copies = 2 * sum(tensor.nbytes for tensor in problem.tensors) + 2**24
+        return [{"workspace": min(copies, options.workspace_limit)}]
+    attributes = _describe(problem, options, {}).attributes
+    try:
+        engines = extension.rank_engines(gpu.ordinal, attributes, options.selection == "exhaustive")
+    except OutOfMemoryError:
+        raise
+    except CudnnError:
+        return []  # cuDNN rejects the graph itself.
+    if options.selection != "exhaustive":
+        engines = [engine for engine in engines if not engine.compiles_at_run_time] or engines
+    stamp = [gpu.cudnn_version, gpu.architecture]
+    return [{"engine": engine.id, "knobs": engine.knobs, "stamp": stamp} for engine in engines]
+
+
+ROUTE = Route("cudnn", Convolution, _refusal, _describe, _candidates)

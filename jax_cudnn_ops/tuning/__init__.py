@@ -1,0 +1,1 @@
+"""Choosing among the routes' candidates, and remembering the choice."""

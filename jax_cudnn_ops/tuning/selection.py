@@ -1,0 +1,110 @@
+"""Decides how a problem runs on CUDA."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.errors import CudnnError
+from jax_cudnn_ops.ffi import Slicing
+from jax_cudnn_ops.gpu import Gpu, local_gpu
+from jax_cudnn_ops.problem import FLOATS, Problem
+from jax_cudnn_ops.routes import left_to_xla
+from jax_cudnn_ops.routes.own_kernels import ensure_compiled
+from jax_cudnn_ops.routes.route import INDEX_LIMIT
+from jax_cudnn_ops.tuning.bench import NoRoomError
+from jax_cudnn_ops.tuning.cache import remembered
+from jax_cudnn_ops.tuning.choice import Choice, one_slice
+from jax_cudnn_ops.tuning.race import race, try_plan
+from jax_cudnn_ops.tuning.variants import Variant, find_variants
+
+
+def slicing_for(problem: Problem, devices: int) -> Slicing:
+    if problem.is_symbolic or problem.is_empty:
+        return Slicing()
+    shards = math.gcd(problem.batch, devices)
+    samples = problem.batch // shards
+    largest = max(tensor.size for tensor in problem.tensors if tensor.batched) // shards
+    divisors = (n for n in range(largest // INDEX_LIMIT + 1, samples) if samples % n == 0)
+    return Slicing(shards, next(divisors, samples))
+
+
+def effective_options(problem: Problem, options: Options) -> Options:
+    if problem.dtype not in FLOATS:
+        options = dataclasses.replace(options, allow_inexact=False)
+    # Every process of a job must lower the same program, whatever its stopwatch or cache says.
+    if jax.distributed.is_initialized():
+        options = dataclasses.replace(options, selection="heuristic")
+    return options
+
+
+def _unsupported(reason: str) -> Choice:
+    return Choice("reference", reason, unsupported=True)
+
+
+def _no_candidate(options: Options) -> Choice:
+    return _unsupported(
+        "no candidate runs it correctly within "
+        f"workspace_limit={options.workspace_limit}, deterministic={options.deterministic} "
+        f"and allow_inexact={options.allow_inexact}"
+    )
+
+
+def _first_that_builds(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+    for variant in variants:
+        for route in variant.routes:
+            for settings in route.candidates(variant.problem, options, gpu):
+                if plan := try_plan(route, variant.problem, settings, gpu, options):
+                    settings = {**settings, "workspace": plan.workspace_bytes}
+                    return Choice(route.name, "heuristic", variant.rewrites, settings)
+    return _no_candidate(options)
+
+
+def _ahead_of_time(variant: Variant, options: Options) -> Choice:
+    route = variant.routes[0]
+    settings = {"workspace": 0, **route.candidates(variant.problem, options, None)[0]}
+    return Choice(route.name, "heuristic, with no GPU at hand", variant.rewrites, settings)
+
+
+def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+    def decide() -> Choice:
+        if options.selection == "heuristic":
+            return _first_that_builds(variants, gpu, options)
+        # A fresh thread is outside the caller's trace, so it can allocate arrays.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(race, variants, gpu, options).result() or _no_candidate(options)
+
+    try:
+        choice = remembered(problem, options, gpu, decide)
+    except NoRoomError:
+        choice = _first_that_builds(variants, gpu, options)
+        choice = dataclasses.replace(choice, reason=f"{choice.reason} (no memory free for timing)")
+    if choice.route != "reference":
+        ensure_compiled(choice.call(problem, options), gpu.architecture, options)
+    return choice
+
+
+def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
+    """How each slice of `problem` runs on CUDA. `options` are the effective ones."""
+    if reason := left_to_xla(problem, options):
+        return Choice("reference", reason)
+    if problem.is_symbolic:
+        return _unsupported("its shapes are symbolic")
+    if problem.scattered:
+        return _unsupported("it is sharded along another axis than the batch")
+    problem = one_slice(problem, slicing)
+    variants, refusal = find_variants(problem, options)
+    if not variants:
+        return _unsupported(refusal)
+    gpu = local_gpu()
+    if gpu is None:
+        return _ahead_of_time(variants[0], options)
+    if gpu.fault:
+        return _unsupported(gpu.fault)
+    try:
+        return _on_gpu(problem, variants, gpu, options)
+    except CudnnError as error:
+        raise type(error)(f"{error}, while choosing how to run {problem}") from error

@@ -1,0 +1,30 @@
+import os
+
+# Set before JAX starts: workers share one GPU, and the sharding tests want several devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+
+import jax
+import pytest
+
+import jax_cudnn_ops as jco
+
+jax.config.update("jax_enable_x64", True)
+pytest.register_assert_rewrite("support")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    jco.configure(cache_dir=tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def empty_cache(tmp_path):
+    with jco.options(cache_dir=tmp_path / "cache"):
+        jco.clear_cache()
+        yield tmp_path / "cache"

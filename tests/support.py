@@ -1,0 +1,82 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.ffi import extension
+
+ON_GPU = jax.default_backend() == "gpu"
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+NHWC = ("NHWC", "HWIO", "NHWC")
+# Of the largest expected magnitude: two roundings for 16 bits, accumulated error for the rest.
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "tf32": 3e-3, "float32": 2e-5, "float64": 1e-12}
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def normal(rng, shape, dtype="float64"):
+    return np.asarray(rng.standard_normal(shape)).astype(jnp.dtype(dtype))
+
+
+def cuda_text(fn, *args):
+    return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def run(fn, *args, served=True, **options):
+    """Runs `fn` under jit. If `served`, proves that our handlers do the work on CUDA.
+
+    On a GPU they must have run. Elsewhere the CUDA lowering must call them.
+    """
+    with jco.options(strict=served, **options):
+        if served and not ON_GPU:
+            text = cuda_text(fn, *args)
+            assert "custom_call @jax_cudnn_ops_" in text
+            assert "stablehlo.convolution" not in text
+        before = extension.execution_count()
+        result = jax.device_get(jax.jit(fn)(*args))
+    if served and ON_GPU:
+        assert extension.execution_count() > before
+    return result
+
+
+def in_float64_on_cpu(fn, *args):
+    with jax.default_device(jax.devices("cpu")[0]):
+        wide = jax.tree.map(lambda array: np.asarray(array, "float64"), args)
+        return jax.device_get(jax.jit(fn)(*wide))
+
+
+def with_gradients(fn):
+    """Turns fn(*args) into (cotangent, *args) -> (value, *gradients)."""
+
+    def value_and_gradients(cotangent, *args):
+        value, pullback = jax.vjp(fn, *args)
+        return (value, *pullback(cotangent))
+
+    return value_and_gradients
+
+
+def assert_close(actual, expected, precision=None):
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        tolerance = TOLERANCES[precision or got.dtype.name]
+        got, wanted = np.asarray(got, "float64"), np.asarray(wanted, "float64")
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        assert got.shape == wanted.shape
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+
+
+def python(program, *arguments, **environment):
+    """Runs a program in a new process, which must succeed, and returns what it prints."""
+    command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout

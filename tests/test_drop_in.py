@@ -1,0 +1,257 @@
+"""conv_general_dilated and conv_transpose against lax's."""
+
+import functools
+import inspect
+
+import flax.linen
+import flax.nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import (
+    FLOATS,
+    NHWC,
+    assert_close,
+    in_float64_on_cpu,
+    normal,
+    pick,
+    run,
+    with_gradients,
+)
+
+import jax_cudnn_ops as jco
+
+
+def laid_out(shape, spec):
+    return tuple(shape[axis] for axis in np.argsort(spec))
+
+
+def random_numbers(rng, rank):
+    first, last = tuple(range(rank + 2)), (0, rank + 1, *range(1, rank + 1))
+    shuffled = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
+    specs = pick(rng, (first, first, first), (last, (rank + 1, rank, *range(rank)), last), shuffled)
+    return lax.ConvDimensionNumbers(*specs)
+
+
+def random_convolution(rng):
+    """Shapes and arguments from the whole of lax's argument space."""
+    rank = pick(rng, 1, 2, 2, 3)
+
+    def per_axis(*choices):
+        return tuple(pick(rng, *choices) for _ in range(rank))
+
+    feature_groups, batch_groups = pick(rng, (1, 1), (1, 1), (2, 1), (3, 1), (8, 1), (1, 2), (1, 3))
+    inputs, outputs = pick(rng, 1, 1, 2, 3, 8, 16), pick(rng, 1, 1, 2, 5, 8, 16)
+    numbers = random_numbers(rng, rank)
+    lhs = (pick(rng, 1, 2, 3) * batch_groups, inputs * feature_groups, *per_axis(4, 5, 8, 9, 12))
+    rhs = (outputs * feature_groups * batch_groups, inputs, *per_axis(1, 2, 3, 3, 4))
+    lhs_dilation = pick(rng, None, None, per_axis(1, 2, 3))
+    padding = list(zip(per_axis(-2, -1, 0, 0, 1, 1, 2, 6), per_axis(-2, 0, 0, 1, 1, 3, 5)))
+    if lhs_dilation is None:
+        padding = pick(rng, padding, padding, padding, "SAME", "SAME_LOWER", "VALID")
+    arguments = {
+        "window_strides": pick(rng, (1,) * rank, per_axis(1, 2, 3)),
+        "padding": padding,
+        "lhs_dilation": lhs_dilation,
+        "rhs_dilation": pick(rng, None, per_axis(1, 2, 3)),
+        "dimension_numbers": numbers,
+        "feature_group_count": feature_groups,
+        "batch_group_count": batch_groups,
+    }
+    return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments
+
+
+def check_against_lax(name, rng, lhs_shape, rhs_shape, arguments):
+    dtype, precision = pick(rng, *FLOATS), pick(rng, None, "highest")
+    theirs = functools.partial(getattr(lax, name), **arguments, precision=precision)
+    ours = functools.partial(getattr(jco, name), **arguments, precision=precision)
+    lhs, rhs = normal(rng, lhs_shape, dtype), normal(rng, rhs_shape, dtype)
+    cotangent = normal(rng, jax.eval_shape(theirs, lhs, rhs).shape, dtype)
+    expected = in_float64_on_cpu(with_gradients(theirs), cotangent, lhs, rhs)
+    selection = pick(rng, "autotune", "heuristic")
+    served = bool(np.any(expected[0]))
+    actual = run(with_gradients(ours), cotangent, lhs, rhs, served=served, selection=selection)
+    assert [array.dtype.name for array in actual] == [dtype] * 3
+    assert_close(actual, expected, "tf32" if (dtype, precision) == ("float32", None) else None)
+
+
+@pytest.mark.parametrize("seed", range(160))
+def test_conv_general_dilated_and_its_gradients_match_lax(seed):
+    rng = np.random.default_rng(seed)
+    check_against_lax("conv_general_dilated", rng, *random_convolution(rng))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_conv_transpose_and_its_gradients_match_lax(seed):
+    rng = np.random.default_rng([1, seed])
+    rank = pick(rng, 1, 2, 3)
+    numbers = random_numbers(rng, rank)
+    inputs, outputs, swapped = pick(rng, 1, 3, 8), pick(rng, 1, 4, 8), pick(rng, False, True)
+    lhs = (2, inputs, *rng.integers(3, 7, rank))
+    rhs = (*((inputs, outputs) if swapped else (outputs, inputs)), *rng.integers(1, 5, rank))
+    pairs = [(pick(rng, 0, 1), pick(rng, 0, 1)) for _ in range(rank)]
+    arguments = {
+        "strides": tuple(rng.integers(1, 4, rank)),
+        "padding": pick(rng, "SAME", "VALID", pairs),
+        "rhs_dilation": pick(rng, None, tuple(rng.integers(1, 3, rank))),
+        "dimension_numbers": numbers,
+        "transpose_kernel": swapped,
+        "use_consistent_padding": pick(rng, False, True),
+    }
+    shapes = laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec)
+    check_against_lax("conv_transpose", rng, *shapes, arguments)
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_int8_sums_are_exact(seed):
+    rng = np.random.default_rng([2, seed])
+    lhs_shape, rhs_shape, arguments = random_convolution(rng)
+    lhs, rhs = (rng.integers(-128, 128, shape, "int8") for shape in (lhs_shape, rhs_shape))
+    expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), lhs, rhs)
+    ours = functools.partial(jco.conv_general_dilated, **arguments, preferred_element_type="int32")
+    route = pick(rng, "auto", "auto", "cudnn", "reference")
+    served = route != "reference" and bool(np.any(expected))
+    with jax.enable_x64(False):
+        actual = run(ours, lhs, rhs, served=served, route=route, allow_inexact=True)
+    np.testing.assert_array_equal(actual, expected.astype("int32"), strict=True)
+
+
+@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
+@pytest.mark.parametrize("channels", [64, 512])
+def test_int8_sums_are_exact_beyond_what_f32_counts(channels, selection):
+    rng = np.random.default_rng(0)
+    lhs = rng.integers(100, 128, (4, 12, 12, channels), "int8")
+    rhs = rng.integers(100, 128, (3, 3, channels, 32), "int8")
+    arguments = {"window_strides": (1, 1), "padding": "SAME", "dimension_numbers": NHWC}
+    expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), lhs, rhs)
+    ours = functools.partial(jco.conv_general_dilated, **arguments, preferred_element_type="int32")
+    with jax.enable_x64(False):
+        actual = run(ours, lhs, rhs, selection=selection)
+    np.testing.assert_array_equal(actual, expected.astype("int32"), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "preferred"),
+    [
+        ("int8", None),
+        ("int8", "int16"),
+        ("int8", "int64"),
+        ("int8", "float32"),
+        ("uint8", "uint32"),
+        ("int32", None),
+        ("bool", None),
+        ("complex64", None),
+        ("complex64", "complex128"),
+        ("float16", "bfloat16"),
+        ("float32", "float64"),
+    ],
+)
+def test_other_types_give_laxs_results(dtype, preferred):
+    rng = np.random.default_rng(0)
+    lhs, rhs = (rng.integers(0, 2 if dtype == "bool" else 12, shape) for shape in ((2, 2, 9), (3, 2, 2)))
+    lhs, rhs = (lhs * (1 + 2j) if "complex" in dtype else lhs).astype(dtype), rhs.astype(dtype)
+    arguments = {"window_strides": (2,), "padding": [(1, 2)], "preferred_element_type": preferred}
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = np.asarray(lax.conv_general_dilated(lhs, rhs, **arguments))
+    actual = np.asarray(jco.conv_general_dilated(lhs, rhs, **arguments))
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["conv_general_dilated", "conv_transpose"])
+def test_signatures_are_laxs(name):
+    def parameters(module):
+        found = inspect.signature(getattr(module, name)).parameters.values()
+        return [(p.name, p.kind, p.default) for p in found]
+
+    assert parameters(jco) == parameters(lax)
+
+
+@pytest.mark.filterwarnings("ignore:divide by zero")
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        {"rhs": np.ones((6, 3, 3))},
+        {"rhs": np.ones((6, 4, 3, 3))},
+        {"rhs": np.ones((6, 4, 3), "float32")},
+        {"window_strides": (1, 1)},
+        {"window_strides": (0,)},
+        {"window_strides": (-1,)},
+        {"padding": "FULL"},
+        {"padding": [1]},
+        {"padding": [(0, 0), (0, 0)]},
+        {"padding": [(-5, -5)]},
+        {"padding": "SAME", "lhs_dilation": (2,)},
+        {"lhs_dilation": (0,)},
+        {"rhs_dilation": (1, 1)},
+        {"dimension_numbers": ("NCH", "OIH")},
+        {"dimension_numbers": ("NCH", "OIW", "NCH")},
+        {"feature_group_count": 3},
+        {"feature_group_count": 0},
+        {"batch_group_count": 4},
+        {"precision": "very"},
+        {"preferred_element_type": "float16"},
+    ],
+    ids=lambda mistake: ",".join(mistake),
+)
+def test_mistakes_raise_laxs_exception_types(mistake):
+    fine = {"lhs": np.ones((2, 4, 8)), "rhs": np.ones((6, 4, 3)), "window_strides": (1,)}
+    arguments = {**fine, "padding": [(0, 0)], **mistake}
+    with pytest.raises((TypeError, ValueError, RuntimeError)) as theirs:
+        lax.conv_general_dilated(**arguments)
+    with pytest.raises(theirs.type):
+        jco.conv_general_dilated(**arguments)
+
+
+def test_lists_numpy_integers_and_lower_case_name_the_same_problem():
+    x, w = np.ones((2, 8, 8, 4)), np.ones((3, 3, 2, 6))
+
+    def problem(*args, **kwargs):
+        (row,) = jco.explain(lambda: jco.conv_general_dilated(x, w, *args, **kwargs))
+        return repr(row.problem)
+
+    clean = problem((2, 2), "SAME", dimension_numbers=NHWC, feature_group_count=2)
+    typed = {"dimension_numbers": list(NHWC), "feature_group_count": np.int64(2)}
+    assert problem(np.array([2, 2]), "same", [], [1, np.int32(1)], **typed) == clean
+    assert problem([2, 2], [[0, 1], [0, 1]], **typed) == clean
+
+
+def test_lhs_dilation_is_an_input_gradient():
+    (row,) = jco.explain(
+        lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"), np.ones((1, 5, 5, 4)), np.ones((4, 4, 4, 2))
+    )
+    assert (row.op, row.problem.stride, row.problem.image) == ("conv_input_gradient", (2, 2), (10, 10))
+
+
+def test_default_matmul_precision_is_followed():
+    x = np.ones((1, 4, 8), "float32")
+    with jax.default_matmul_precision("highest"):
+        rows = [
+            *jco.explain(lambda: jco.conv_general_dilated(x, x, (1,), "SAME")),
+            *jco.explain(lambda: jco.nn.conv(x, x)),
+            *jco.explain(lambda: jco.conv_general_dilated(x, x, (1,), "SAME", precision="default")),
+        ]
+    assert [row.problem.uses_tf32 for row in rows] == [False, False, True]
+
+
+def test_flax_linen_layers_take_it():
+    def loss(conv, params, x):
+        layer = flax.linen.Conv(8, (3, 3), 2, feature_group_count=2, conv_general_dilated=conv)
+        return jnp.sum(layer.apply(params, x) ** 2)
+
+    rng = np.random.default_rng(0)
+    x, params = normal(rng, (2, 9, 9, 4)), {"kernel": normal(rng, (3, 3, 2, 8)), "bias": normal(rng, 8)}
+    ours, theirs = (jax.grad(functools.partial(loss, m.conv_general_dilated)) for m in (jco, lax))
+    assert_close(run(ours, {"params": params}, x), in_float64_on_cpu(theirs, {"params": params}, x))
+
+
+def test_flax_nnx_layers_take_it():
+    def apply(conv, x):
+        rngs = flax.nnx.Rngs(0)
+        return flax.nnx.Conv(4, 8, 3, padding="CAUSAL", conv_general_dilated=conv, rngs=rngs)(x)
+
+    x = normal(np.random.default_rng(0), (2, 9, 4))
+    expected = in_float64_on_cpu(functools.partial(apply, lax.conv_general_dilated), x)
+    # The weights are drawn in f32, on different devices.
+    assert_close(run(functools.partial(apply, jco.conv_general_dilated), x), expected, "float32")

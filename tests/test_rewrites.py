@@ -1,0 +1,82 @@
+"""Every variant of a problem gives the problem's result."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, normal, pick
+from test_drop_in import random_convolution
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import ffi, nn
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.routes import reference
+from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.variants import find_variants
+
+
+@pytest.fixture(autouse=True)
+def _reference_for_handlers(monkeypatch):
+    monkeypatch.setattr(ffi, "run", lambda call, problem, slicing, *arrays: reference.run(problem, *arrays))
+    with jax.default_device(jax.devices("cpu")[0]), jco.options(route="reference"):
+        yield
+
+
+def check_variants(problem, rng):
+    options = Options(route="cudnn")
+    operands = [normal(rng, tensor.shape, tensor.dtype) for tensor in problem.operands]
+    if problem.dtype == "int8":
+        operands = [rng.integers(-128, 128, tensor.shape, "int8") for tensor in problem.operands]
+    variants, _ = find_variants(problem, options)
+    assert variants
+    choices = [Choice("cudnn", "", variant.rewrites) for variant in variants]
+    results = jax.jit(lambda *a: [c.run(problem, options, ffi.Slicing(), *a) for c in choices])(*operands)
+    expected = reference.run(problem, *map(jnp.asarray, operands))
+    for result in results:
+        assert result[0].dtype == expected[0].dtype
+        assert_close(result, expected, "float64" if problem.dtype == "int8" else None)
+    return {name for variant in variants for name in variant.rewrites}
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_convolution_variants(seed):
+    rng = np.random.default_rng([3, seed])
+    dtype = pick(rng, "float64", "float64", "bfloat16", "int8")
+    while True:
+        lhs, rhs, arguments = random_convolution(rng)
+        conv = functools.partial(jco.conv_general_dilated, **arguments)
+        (row,) = jco.explain(conv, jnp.zeros(lhs, dtype), jnp.zeros(rhs, dtype))
+        if not row.problem.is_empty:
+            break
+    for kind in row.problem.ROLES:
+        check_variants(dataclasses.replace(row.problem, kind=kind), rng)
+
+
+def test_epilogue_variants():
+    arrays = np.ones((2, 3, 6)), np.ones((4, 3, 2)), np.ones(4)
+    (row,) = jco.explain(lambda: nn.conv(*arrays, padding=[(3, 0)], activation="tanh", residual=1.0))
+    assert {"unfused", "trimmed", "evenly_padded"} <= check_variants(row.problem, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("kind", ["forward", "gradient"])
+def test_lrn_variants(kind):
+    x = jnp.ones((2, 5, 7), "bfloat16")
+    (row,) = jco.explain(lambda: nn.local_response_norm(x, 4, 0.5, channels_last=True))
+    used = check_variants(dataclasses.replace(row.problem, kind=kind), np.random.default_rng(0))
+    assert used == {"mirrored", "in_float32", "other_layout"}
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_integer_fallback_for_cuda(seed):
+    rng = np.random.default_rng([4, seed])
+    lhs, rhs, arguments = random_convolution(rng)
+    conv = functools.partial(jco.conv_general_dilated, **arguments)
+    (row,) = jco.explain(conv, jnp.zeros(lhs, "int32"), jnp.zeros(rhs, "int32"))
+    for kind in row.problem.ROLES:
+        problem = dataclasses.replace(row.problem, kind=kind)
+        operands = [jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands]
+        by_taps = jax.jit(functools.partial(reference.run, problem, cuda=True))(*operands)
+        np.testing.assert_array_equal(by_taps, reference.run(problem, *operands), strict=True)
