@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from workloads import Workload
 
@@ -86,16 +85,3 @@ def step_of(layer: Layer, workload: Workload) -> Any:
         return (value, *pullback(cotangent))
 
     return jax.jit(step)
-
-
-def stored_shapes(workload: Workload) -> list[tuple[int, ...]]:
-    """The shapes of a step's arguments, in the workload's layout."""
-    shapes = [workload.output_shape, workload.input_shape, *workload.parameter_shapes]
-    if workload.channels_last:
-        shapes[:2] = [(n, *spatial, c) for n, c, *spatial in shapes[:2]]
-        shapes[2:3] = [(*window, i, o) for o, i, *window in shapes[2:3]]
-    return shapes
-
-
-def needs_x64(workload: Workload) -> Any:
-    return jax.enable_x64(jnp.dtype(workload.dtype) == jnp.float64)

@@ -1,6 +1,7 @@
 // The extension's Python face. jax_cudnn_ops/_extension.pyi gives the signatures.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -10,6 +11,7 @@
 #include "ops/compiler.h"
 #include "ops/engines.h"
 #include "ops/plans.h"
+#include "runtime/code_cache.h"
 #include "runtime/handler.h"
 #include "runtime/stopwatch.h"
 
@@ -76,7 +78,6 @@ void BindTuning(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def_ro("id", &Engine::id)
       .def_ro("knobs", &Engine::knobs)
-      .def_ro("notes", &Engine::notes)
       .def_ro("compiles_at_run_time", &Engine::compiles_at_run_time);
   module.def(
       "rank_engines",
@@ -114,19 +115,23 @@ void BindTuning(nb::module_& module) {
   });
 }
 
-void BindCompiler(nb::module_& module) {
+void BindCompiledCode(nb::module_& module) {
   module.def("kernel_source",
              [](Values values) { return KernelSource(Attributes(std::move(values))); });
-  module.def("kernel_code", [](const std::string& source, int architecture) {
-    std::string code;
-    {
-      nb::gil_scoped_release release;
-      code = KernelCode(source, architecture);
-    }
-    return nb::bytes(code.data(), code.size());
+  module.def("kernel_key", [](Values values, int architecture) {
+    return KernelKey(Attributes(std::move(values)), architecture);
   });
-  module.def("supply_kernel_code", [](const std::string& source, int architecture, nb::bytes code) {
-    SupplyKernelCode(source, architecture, std::string(code.c_str(), code.size()));
+  module.def("convolution_key", [](Values values) { return ConvolutionKey(Attributes(std::move(values))); });
+  module.def("compile_kernel", [](Values values, int architecture) {
+    KernelCode(Attributes(std::move(values)), architecture);
+  }, WithoutGil());
+  module.def("find_code", [](const std::string& key) -> std::optional<nb::bytes> {
+    const auto code = FindCode(key);
+    if (!code) return std::nullopt;
+    return nb::bytes(code->data(), code->size());
+  });
+  module.def("keep_code", [](const std::string& key, nb::bytes code) {
+    KeepCode(key, std::string(code.c_str(), code.size()));
   });
 }
 
@@ -141,5 +146,5 @@ NB_MODULE(_extension, module) {
   jco::BindHandlers(module);
   jco::BindLibraries(module);
   jco::BindTuning(module);
-  jco::BindCompiler(module);
+  jco::BindCompiledCode(module);
 }

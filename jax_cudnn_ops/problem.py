@@ -170,6 +170,10 @@ class Convolution(Windowed):
         return (self._by_role[2]._replace(dtype=self.result_dtype),)
 
     @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels
+
+    @property
     def uses_tf32(self) -> bool:
         return self.dtype == "float32" and self.precision != "highest"
 

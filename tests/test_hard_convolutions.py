@@ -7,10 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import NHWC, ON_GPU, assert_close, in_float64_on_cpu, normal, run, with_gradients
+from support import FLOATS, NHWC, ON_GPU, assert_close, in_float64_on_cpu, normal, run, with_gradients
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.gpu import local_gpu
+from jax_cudnn_ops.primitives import core
+from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
+from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.race import try_plan
 
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
 NWC = ("NWC", "WIO", "NWC")
@@ -88,17 +94,40 @@ def test_int8_with_int32_output(route, groups, expected):
     np.testing.assert_array_equal(result.ravel(), np.int32(expected), strict=True)
 
 
+def relu_of_nan(dtype, bias, **options):
+    x = jnp.ones((32, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
+    layer = functools.partial(nn.conv, padding=1, activation="relu", channels_last=True)
+    arrays = x, jnp.ones((64, 64, 3, 3), dtype), jnp.ones(64, dtype).at[7].set(np.nan) if bias else None
+    expected = np.zeros(x.shape, bool)
+    expected[..., 7] = bias
+    expected[1, 4:7, 4:7] = True
+    np.testing.assert_array_equal(np.isnan(run(layer, *arrays, **options)), expected)
+
+
 @every_route
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-def test_fused_relu_keeps_nan(route, selection, dtype):
-    x = jnp.ones((32, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
-    w, bias = jnp.ones((64, 64, 3, 3), dtype), jnp.ones(64, dtype).at[7].set(np.nan)
-    layer = functools.partial(nn.conv, padding=1, activation="relu", channels_last=True)
-    result = run(layer, x, w, bias, served=route != "reference", route=route, selection=selection)
-    expected = np.zeros(x.shape, bool)
-    expected[1, 4:7, 4:7] = expected[..., 7] = True
-    np.testing.assert_array_equal(np.isnan(result), expected)
+def test_relu_after_a_convolution_keeps_nan(route, selection, dtype):
+    relu_of_nan(dtype, True, served=route != "reference", route=route, selection=selection)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_every_fused_relu_engine_keeps_nan(dtype, bias, monkeypatch):
+    problem = jco.explain(
+        lambda x, w, b: nn.conv(x, w, b, padding=1, activation="relu", channels_last=True),
+        jnp.ones((32, 28, 28, 64), dtype),
+        jnp.ones((64, 64, 3, 3), dtype),
+        jnp.ones(64, dtype) if bias else None,
+    )[0].problem
+    options = Options(selection="exhaustive")
+    engines = {s["engine"]: s for s in reversed(ROUTE.candidates(problem, options, local_gpu()))}
+    for settings in engines.values():
+        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options):
+            choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
+            monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
+            relu_of_nan(dtype, bias)
 
 
 def test_empty_operands():

@@ -16,7 +16,8 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.routes import kernel_pooling, kernel_softmax, reference
-from jax_cudnn_ops.routes.own_kernels import ensure_compiled
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.routes.reference.pooling import positions_of
 
 # One thread then strides over all the work.
@@ -133,18 +134,19 @@ def calls(dtype):
 def test_every_kernel_compiles(architecture, dtype):
     helpers = [{"kernel": name, "ELEMENT": dtype} for name in ("fill", "compare")]
     for attributes in [call.attributes for call in calls(dtype)] + helpers:
-        assert extension.kernel_code(extension.kernel_source(attributes), architecture)[:4] == b"\x7fELF"
+        extension.compile_kernel(attributes, architecture)
+        assert extension.find_code(extension.kernel_key(attributes, architecture))[:4] == b"\x7fELF"
 
 
 @pytest.mark.usefixtures("_nvrtc")
 def test_compiled_code_comes_from_the_disk_cache(tmp_path, monkeypatch):
     call, options, supplied = next(calls("float32")), Options(cache_dir=tmp_path), []
-    ensure_compiled(call, 90, options)
-    code = extension.kernel_code(extension.kernel_source(call.attributes), 90)
-    monkeypatch.delattr(extension, "kernel_code")
-    monkeypatch.setattr(extension, "supply_kernel_code", lambda *args: supplied.append(args[1:]))
-    ensure_compiled(call, 90, options)
-    assert supplied == [(90, code)]
+    gpu, key = Gpu(None, 0, "a GPU", 90), extension.kernel_key(call.attributes, 90)
+    ensure_compiled(call, gpu, options)
+    monkeypatch.delattr(extension, "compile_kernel")
+    monkeypatch.setattr(extension, "keep_code", lambda *args: supplied.append(args))
+    ensure_compiled(call, gpu, options)
+    assert supplied == [(key, extension.find_code(key))]
 
 
 def test_attributes_cannot_carry_code():

@@ -2,25 +2,13 @@
 
 #include <algorithm>
 #include <cctype>
-#include <deque>
 #include <memory>
-#include <mutex>
 
+#include "runtime/code_cache.h"
 #include "runtime/libraries.h"
 
 namespace jco {
 namespace {
-
-struct Compiled {
-  std::string source;
-  int architecture;
-  std::string code;
-};
-
-// Code only has to last from lowering to the first run; the bound keeps host memory level.
-constexpr size_t kMostRemembered = 1024;
-std::mutex& mutex = *new std::mutex;
-std::deque<Compiled>& remembered = *new std::deque<Compiled>;
 
 const std::map<std::string, std::string>& EmbeddedSources() {
   static const auto& sources = *new std::map<std::string, std::string>{
@@ -35,15 +23,6 @@ const std::string& Word(const std::string& text) {
     throw Failure("'" + text + "' is not a single word, so it cannot be a kernel's constant");
   }
   return text;
-}
-
-std::string Spell(const Attributes& attributes, const std::string& name) {
-  const Attributes::Value& value = attributes.values().at(name);
-  if (std::holds_alternative<std::string>(value)) return Word(attributes.Text(name));
-  if (std::holds_alternative<int64_t>(value)) return std::to_string(attributes.Integer(name));
-  std::string list;
-  for (int64_t item : attributes.List(name)) list += (list.empty() ? "" : ",") + std::to_string(item);
-  return list;
 }
 
 std::string Compile(const std::string& source, int architecture) {
@@ -68,39 +47,30 @@ std::string Compile(const std::string& source, int architecture) {
   return code;
 }
 
-auto Find(const std::string& source, int architecture) {
-  return std::ranges::find_if(remembered, [&](const Compiled& compiled) {
-    return compiled.architecture == architecture && compiled.source == source;
-  });
-}
-
 }  // namespace
 
 std::string KernelSource(const Attributes& attributes) {
   std::string source;
   for (const auto& [name, value] : attributes.values()) {
     if (std::isupper(static_cast<unsigned char>(name[0]))) {
-      source += "#define " + Word(name) + " " + Spell(attributes, name) + "\n";
+      const std::string text = attributes.Spell(name);
+      const bool is_text = std::holds_alternative<std::string>(value);
+      source += "#define " + Word(name) + " " + (is_text ? Word(text) : text) + "\n";
     }
   }
   return source + EmbeddedSources().at("prelude") + attributes.Lookup("kernel", EmbeddedSources());
 }
 
-std::string KernelCode(const std::string& source, int architecture) {
-  {
-    std::lock_guard lock(mutex);
-    if (auto found = Find(source, architecture); found != remembered.end()) return found->code;
-  }
-  std::string code = Compile(source, architecture);
-  SupplyKernelCode(source, architecture, code);
-  return code;
+std::string KernelKey(const Attributes& attributes, int architecture) {
+  return std::to_string(architecture) + "\n" + KernelSource(attributes);
 }
 
-void SupplyKernelCode(const std::string& source, int architecture, std::string code) {
-  std::lock_guard lock(mutex);
-  if (Find(source, architecture) != remembered.end()) return;
-  if (remembered.size() == kMostRemembered) remembered.pop_front();
-  remembered.push_back({source, architecture, std::move(code)});
+std::string KernelCode(const Attributes& attributes, int architecture) {
+  const std::string key = KernelKey(attributes, architecture);
+  if (auto kept = FindCode(key)) return *kept;
+  std::string code = Compile(KernelSource(attributes), architecture);
+  KeepCode(key, code);
+  return code;
 }
 
 }  // namespace jco

@@ -8,10 +8,10 @@ namespace jco {
 // The embedded source that attribute "kernel" names, after a #define for each upper-case attribute.
 std::string KernelSource(const Attributes& attributes);
 
-// Machine code for a source: what was supplied or compiled lately, else compiled now.
-std::string KernelCode(const std::string& source, int architecture);
+// Its key in the code cache.
+std::string KernelKey(const Attributes& attributes, int architecture);
 
-// Hands over code from the disk cache, so that KernelCode need not compile.
-void SupplyKernelCode(const std::string& source, int architecture, std::string code);
+// Its machine code: from the code cache, or compiled now and kept there.
+std::string KernelCode(const Attributes& attributes, int architecture);
 
 }  // namespace jco

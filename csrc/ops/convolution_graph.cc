@@ -80,8 +80,7 @@ class Builder {
     }
     if (attributes_.Has("activation")) {
       append(attributes_.Lookup<cudnnPointwiseMode_t>("activation",
-                                                      {{"identity", CUDNN_POINTWISE_IDENTITY},
-                                                       {"relu", CUDNN_POINTWISE_RELU_FWD},
+                                                      {{"relu", CUDNN_POINTWISE_RELU_FWD},
                                                        {"sigmoid", CUDNN_POINTWISE_SIGMOID_FWD},
                                                        {"tanh", CUDNN_POINTWISE_TANH_FWD}}),
              nullptr);

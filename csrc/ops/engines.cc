@@ -25,7 +25,6 @@ std::set<Note> Notes(const Descriptor& engine, Descriptor::Name name, Descriptor
 }
 
 bool IsAdmissible(const std::set<cudnnBackendNumericalNote_t>& notes, const Attributes& attributes) {
-  if (attributes.Flag("all")) return true;
   const bool inexact = notes.contains(CUDNN_NUMERICAL_NOTE_WINOGRAD) ||
                        notes.contains(CUDNN_NUMERICAL_NOTE_FFT) ||
                        notes.contains(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
@@ -49,26 +48,15 @@ Integers KnobsOf(const Descriptor& configuration) {
   return knobs;
 }
 
-// cuDNN answers "nothing for this graph" with an error status; a shortage is still reported.
-template <typename Body>
-void UnlessUnsupported(Body body) {
-  try {
-    body();
-  } catch (const OutOfMemory&) {
-    throw;
-  } catch (const Failure&) {
-  }
-}
-
 std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeurMode_t mode) {
   std::vector<Descriptor> proposals;
-  UnlessUnsupported([&] {
+  Refusal([&] {
     Descriptor heuristic(CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR);
     heuristic.Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
         .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
         .Finalize();
     proposals = heuristic.GetParts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
-                                   heuristic.Count(CUDNN_ATTR_ENGINEHEUR_RESULTS));
+                                   heuristic.Count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
   });
   return proposals;
 }
@@ -95,7 +83,7 @@ bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, in
 std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
                                 const Attributes& attributes, bool exhaustive) {
   const auto version = Narrow<int64_t>(Cudnn().cudnnGetVersion());
-  std::vector<Engine> engines;
+  std::vector<Engine> engines, demoted;
   std::set<std::pair<int64_t, Integers>> seen;
   const auto consider = [&](const Descriptor& engine, const Integers& knobs) {
     const int64_t id = engine.GetInteger(CUDNN_ATTR_ENGINE_GLOBAL_INDEX);
@@ -103,33 +91,39 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
         engine, CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, CUDNN_TYPE_NUMERICAL_NOTE);
     const auto behaviour = Notes<cudnnBackendBehaviorNote_t>(
         engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE);
-    int64_t notes = 0;
-    for (auto n : numerics) notes |= int64_t{1} << n;
-    for (auto n : behaviour) notes |= int64_t{1} << (n + 16);
-    if (seen.emplace(id, knobs).second && IsAdmissible(numerics, attributes) &&
-        !IsBlocked(attributes, id, version, device.architecture())) {
-      engines.push_back({id, knobs, behaviour.contains(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION), notes});
+    const bool compiles = behaviour.contains(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
+    // The precompiled engines accept an int32 result, and then fill it with int8 values. The
+    // compiled tensor-core ones are exact, as far back as they were checked.
+    const bool sums_exactly = attributes.Text("dtype") != "int8" ||
+        (version >= 91900 && compiles && numerics.contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    if (!seen.emplace(id, knobs).second || !sums_exactly || !IsAdmissible(numerics, attributes) ||
+        IsBlocked(attributes, id, version, device.architecture())) {
+      return;
     }
+    // cuDNN ranks input gradients by atomic adds first, and they are up to 17 times slower.
+    const bool scatters = attributes.Text("kind") == "input_gradient" &&
+        numerics.contains(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+    (scatters ? demoted : engines).push_back({id, knobs, compiles});
   };
 
   std::vector modes{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
   if (exhaustive) modes.push_back(CUDNN_HEUR_MODE_B);
   for (cudnnBackendHeurMode_t mode : modes) {
     for (const Descriptor& proposal : Proposals(graph, mode)) {
-      UnlessUnsupported([&] {
+      Refusal([&] {
         consider(
             proposal.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0),
             KnobsOf(proposal));
       });
     }
-    if (attributes.Flag("all")) engines.push_back({-1, {}});
   }
   if (exhaustive) {
     const int64_t count = graph.descriptor.GetInteger(CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
     for (int64_t id = 0; id < count; ++id) {
-      UnlessUnsupported([&] { consider(EngineDescriptor(graph, id), {}); });
+      Refusal([&] { consider(EngineDescriptor(graph, id), {}); });
     }
   }
+  engines.insert(engines.end(), demoted.begin(), demoted.end());
   return engines;
 }
 

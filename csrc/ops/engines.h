@@ -9,7 +9,6 @@ struct Engine {
   int64_t id;
   Integers knobs;  // Type, value, type, value...
   bool compiles_at_run_time = false;
-  int64_t notes = 0;
 };
 
 // Admissible engines, the most promising first. `exhaustive` adds those no heuristic proposes.

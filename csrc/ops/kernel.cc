@@ -21,7 +21,7 @@ class KernelPlan final : public Plan {
         blocks_(Narrow<unsigned>(std::clamp<int64_t>(
             (attributes.Integer("threads") + kThreadsPerBlock - 1) / kThreadsPerBlock, 1,
             kMostBlocks))) {
-    const std::string code = KernelCode(KernelSource(attributes), device.architecture());
+    const std::string code = KernelCode(attributes, device.architecture());
     CUmodule module;
     JCO_DRIVER(cuModuleLoadData, &module, code.data());
     module_.reset(module);

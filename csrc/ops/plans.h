@@ -12,4 +12,7 @@ std::unique_ptr<Plan> PlanLrn(Device& device, const Attributes& attributes);
 std::unique_ptr<Plan> PlanPooling(Device& device, const Attributes& attributes);
 std::unique_ptr<Plan> PlanSoftmax(Device& device, const Attributes& attributes);
 
+// The key of a convolution's compiled plan in the code cache.
+std::string ConvolutionKey(const Attributes& attributes);
+
 }  // namespace jco

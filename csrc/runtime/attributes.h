@@ -31,6 +31,16 @@ class Attributes {
     return Has(name) ? Get<Integers>(name) : Integers{};
   }
 
+  // A word, an integer or a list, as text.
+  std::string Spell(const std::string& name) const {
+    const Value& value = values_.at(name);
+    if (std::holds_alternative<std::string>(value)) return Text(name);
+    if (std::holds_alternative<int64_t>(value)) return std::to_string(Integer(name));
+    std::string list;
+    for (int64_t item : List(name)) list += (list.empty() ? "" : ",") + std::to_string(item);
+    return list;
+  }
+
   // The entry of `table` that the named attribute spells.
   template <typename T>
   T Lookup(const std::string& name, const std::map<std::string, T>& table) const {

@@ -48,9 +48,9 @@ int64_t Descriptor::GetInteger(Name name) const {
   return GetArray<int64_t>(name, CUDNN_TYPE_INT64, 1).at(0);
 }
 
-size_t Descriptor::Count(Name name) const {
+size_t Descriptor::Count(Name name, Type type) const {
   int64_t count = 0;
-  JCO_CUDNN(cudnnBackendGetAttribute, get(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, 0, &count,
+  JCO_CUDNN(cudnnBackendGetAttribute, get(), name, type, 0, &count,
             nullptr);
   return Narrow<size_t>(count);
 }

@@ -36,7 +36,7 @@ class Descriptor {
     return values;
   }
   int64_t GetInteger(Name name) const;
-  size_t Count(Name name) const;
+  size_t Count(Name name, Type type) const;
   std::vector<Descriptor> GetParts(Name name, cudnnBackendDescriptorType_t type, size_t most) const;
 
  private:

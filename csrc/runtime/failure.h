@@ -1,6 +1,7 @@
 // The one exception type, and narrowing that raises it.
 #pragma once
 
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -16,6 +17,20 @@ class OutOfMemory : public Failure {
  public:
   using Failure::Failure;
 };
+
+// Runs `body`, and returns why it failed, if it did. cuDNN says "not supported" by failing; a
+// shortage of memory is no such answer, and is still raised.
+template <typename Body>
+std::optional<std::string> Refusal(Body body) {
+  try {
+    body();
+    return std::nullopt;
+  } catch (const OutOfMemory&) {
+    throw;
+  } catch (const Failure& failure) {
+    return failure.what();
+  }
+}
 
 template <typename To, typename From>
 To Narrow(From value) {

@@ -67,10 +67,29 @@ def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequ
         raise
     except CudnnError:
         return []  # cuDNN rejects the graph itself.
-    if options.selection != "exhaustive":
-        engines = [engine for engine in engines if not engine.compiles_at_run_time] or engines
+    if options.selection == "autotune":
+        engines = _worth_timing(problem, engines)
     stamp = [gpu.cudnn_version, gpu.architecture]
-    return [{"engine": engine.id, "knobs": engine.knobs, "stamp": stamp} for engine in engines]
+    return [
+        {"engine": e.id, "knobs": e.knobs, "compiles": int(e.compiles_at_run_time), "stamp": stamp}
+        for e in engines
+    ]
+
+
+def _worth_timing(problem: Convolution, engines: list[extension.Engine]) -> list[extension.Engine]:
+    """Keeps one of the engines that compile, since each costs up to a second, where one may win.
+
+    That is on channels-last data: where cuDNN ranks it first (depthwise, most epilogues), and
+    with groups or dilation, which the best precompiled engines lack.
+    """
+    precompiled = [engine for engine in engines if not engine.compiles_at_run_time]
+    first = next((engine for engine in engines if engine.compiles_at_run_time), None)
+    if not precompiled or first is None:
+        return precompiled or engines[:2]
+    unusual = (problem.groups > 1 and not problem.is_depthwise) or problem.span != problem.window
+    if problem.channels_last and (first is engines[0] or unusual):
+        return [engine for engine in engines if engine is first or not engine.compiles_at_run_time]
+    return precompiled
 
 
 ROUTE = Route("cudnn", Convolution, _refusal, _describe, _candidates)

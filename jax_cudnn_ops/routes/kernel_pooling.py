@@ -14,6 +14,8 @@ from jax_cudnn_ops.routes.route import Route, first_reason, lift
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 # More accumulators than this, and a thread's registers cost more than the loads they save.
 _MOST_ACCUMULATORS = 64
+# Beyond this many unrolled updates, a tile takes seconds to compile and gains nothing.
+_MOST_UPDATES = 1600
 
 
 def _refusal(problem: Pooling, options: Options) -> str | None:
@@ -90,6 +92,9 @@ def _candidates(problem: Pooling, options: Options, gpu: Gpu | None) -> Sequence
     else:
         growths = [(1, 1), (1, 2)]
 
+    updates = math.prod(problem.window) / (depth * height * width)
+    if problem.mode == "max" and problem.kind != "gradient":
+        updates *= 4  # Two comparisons and two selections.
     candidates: list[Attributes] = []
     for rows, columns in growths:
         tile = [depth, height * (rows if problem.rank > 1 else 1), width * columns]
@@ -97,7 +102,9 @@ def _candidates(problem: Pooling, options: Options, gpu: Gpu | None) -> Sequence
         if math.prod(tile) * lanes > _MOST_ACCUMULATORS:
             lanes = max(widest // 2, 1)
         candidate: Attributes = {"TILE": tile, "LANES": lanes}
-        if math.prod(tile) * lanes <= _MOST_ACCUMULATORS and candidate not in candidates:
+        accumulators = math.prod(tile) * lanes
+        affordable = accumulators * updates <= _MOST_UPDATES or (rows, columns) == (1, 1)
+        if accumulators <= _MOST_ACCUMULATORS and affordable and candidate not in candidates:
             candidates.append(candidate)
     return candidates or [{"TILE": [1, 1, 1], "LANES": widest}]
 

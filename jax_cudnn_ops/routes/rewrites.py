@@ -62,6 +62,11 @@ def _reframed(
     return Rewritten(reframed, merit, sum(old.nbytes + new.nbytes for old, new in changed), around)
 
 
+def _on_tensor_cores(problem: Convolution) -> bool:
+    narrow = problem.dtype in ("float16", "bfloat16", "int8") or problem.uses_tf32
+    return narrow and not problem.is_depthwise
+
+
 def unfused(problem: Problem) -> Rewritten | None:
     """Leaves the bias, residual and activation to XLA."""
     if not (isinstance(problem, Convolution) and problem.has_epilogue):
@@ -71,7 +76,14 @@ def unfused(problem: Problem) -> Rewritten | None:
         return [apply_epilogue(problem, *run(x, w), *rest)]
 
     traffic = (2 + problem.residual) * problem.output_tensor.nbytes
-    return Rewritten(problem.bare, Merit.PREFERRED, traffic, around)
+    # cuDNN's fast precompiled engines have this epilogue, for plain dense layers.
+    fuses_well = (
+        problem.bias
+        and problem.activation in (None, "relu")
+        and _on_tensor_cores(problem)
+        and (problem.groups, problem.span) == (1, problem.window)
+    )
+    return Rewritten(problem.bare, Merit.RIVAL if fuses_well else Merit.PREFERRED, traffic, around)
 
 
 def trimmed(problem: Problem) -> Rewritten | None:
@@ -95,9 +107,8 @@ def in_floats(problem: Problem) -> Rewritten | None:
     if not (isinstance(problem, Convolution) and problem.dtype == "int8"):
         return None
     first, second, result = (tensor.size for tensor in problem.tensors)
-    terms = math.prod(problem.window) * max(problem.channels, problem.features) // problem.groups
-    if problem.kind == "forward":
-        terms = math.prod(problem.filter_tensor.shape[1:])
+    # Each element of the result sums over at most the filter, less the axis that they share.
+    terms = second // (problem.features if problem.kind == "forward" else problem.channels)
     # A product is at most 2^14. TF32 keeps 11 bits of an operand, and f32 counts up to 2^24.
     dtype = "float32" if terms <= 2**10 and problem.kind != "kernel_gradient" else "float64"
 
@@ -131,7 +142,7 @@ def as_forward(problem: Problem) -> Rewritten | None:
     def around(run: Callable[..., Arrays], dy: jax.Array, w: jax.Array) -> Arrays:
         return run(dy, transposed_filter(w, problem.groups))
 
-    merit = Merit.PREFERRED if problem.groups > 1 else Merit.RIVAL
+    merit = Merit.PREFERRED if problem.groups > 1 else Merit.LAST_RESORT
     return Rewritten(forward, merit, 2 * problem.filter_tensor.nbytes, around)
 
 
@@ -143,7 +154,8 @@ def evenly_padded(problem: Problem) -> Rewritten | None:
     if min(map(min, pads)) < 0:
         return None
     margins = [(low - min(low, high), high - min(low, high)) for low, high in pads]
-    return _reframed(problem, Merit.RIVAL, margins, [(0, 0)] * problem.rank)
+    merit = Merit.PREFERRED if problem.is_depthwise else Merit.RIVAL
+    return _reframed(problem, merit, margins, [(0, 0)] * problem.rank)
 
 
 def mirrored(problem: Problem) -> Rewritten | None:
@@ -180,10 +192,7 @@ def other_layout(problem: Problem) -> Rewritten | None:
     merit = Merit.LAST_RESORT
     if isinstance(problem, Convolution):
         # Tensor cores want channels last. The engines for the rest often do not.
-        dense = problem.groups < problem.channels or problem.groups == 1
-        on_tensor_cores = dense and problem.dtype != "float64"
-        on_tensor_cores &= (problem.dtype, problem.precision) != ("float32", "highest")
-        if not on_tensor_cores:
+        if not _on_tensor_cores(problem):
             merit = Merit.RIVAL
         elif not problem.channels_last:
             merit = Merit.PREFERRED

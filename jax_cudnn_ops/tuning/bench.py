@@ -11,7 +11,7 @@ from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Tensor
-from jax_cudnn_ops.routes.own_kernels import ensure_compiled
+from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 _BLOCK = 2**20
 _ALIGNMENT = 256
@@ -24,11 +24,6 @@ _TF32_TOLERANCE = 5e-3
 
 class NoRoomError(Exception):
     """JAX's memory pool cannot spare what timing needs."""
-
-
-def make_plan(call: Call, gpu: Gpu, options: Options) -> extension.Plan:
-    ensure_compiled(call, gpu.architecture, options)
-    return extension.plan(gpu.ordinal, call.family, call.attributes)
 
 
 class _Memory(NamedTuple):
@@ -115,4 +110,5 @@ class Bench:
             "slice_bytes": [tensor.nbytes] * len(addresses),
             "scalars": [tensor.size, *scalars],
         }
-        make_plan(Call("kernel", attributes), self._gpu, self._options).time(addresses, 0, 1, 1)
+        ensure_compiled(Call("kernel", attributes), self._gpu, self._options)
+        extension.plan(self._gpu.ordinal, "kernel", attributes).time(addresses, 0, 1, 1)

@@ -89,10 +89,10 @@ def cache_info() -> CacheInfo:
 
 
 def clear_cache() -> None:
-    """Forgets every choice and compiled kernel. Programs already compiled keep theirs."""
+    """Forgets every choice, and the compiled code on disk. Programs already compiled keep theirs."""
     with _lock:
         _memory.clear()
         _counts.clear()
         if folder := current_options().cache_dir:
             Store(folder, "choices").clear()
-            Store(folder, "kernels").clear()
+            Store(folder, "code").clear()

@@ -1,6 +1,7 @@
 """Times a problem's candidates, gives up early on slow ones, and checks the winner."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 import time
@@ -14,28 +15,29 @@ from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
 from jax_cudnn_ops.ffi import Attributes, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Problem
-from jax_cudnn_ops.routes.own_kernels import ensure_compiled
 from jax_cudnn_ops.routes.route import Route
-from jax_cudnn_ops.tuning.bench import Bench, make_plan
+from jax_cudnn_ops.tuning.bench import Bench
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.variants import Variant
 
-# Under "autotune", a variant's remaining candidates are dropped after this long.
-_SECONDS_A_VARIANT = 0.5
+# Under "autotune": when a variant's remaining candidates are dropped, and a problem's variants.
+_SECONDS_A_VARIANT = 0.7
+_SECONDS_A_PROBLEM = 0.9
 # Convolutions of this many multiplications are first run on a fraction of their data.
 _PROBE_FROM_PRODUCTS = 10**8
 _PROBE_FRACTION = 16
 # Candidates within this factor of the fastest are timed again, with care.
 _CLOSE = 1.2
 _MOST_FINALISTS = 5
-_ROUNDS = 5
+_MOST_ROUNDS = 5
+_MICROSECONDS_A_FINALIST = 5000
 _MICROSECONDS_A_ROUND = 300
 _MOST_WITNESSES = 3
 # What XLA's copies achieve on a recent data-centre GPU. It prices a rewrite's extra traffic.
 _BYTES_A_MICROSECOND = 2.5e6
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Runner:
     route: Route
     settings: Attributes
@@ -48,12 +50,20 @@ class _Runner:
         return self is not other and (None in engines or engines[0] != engines[1])
 
 
+def _by_time(runner: _Runner) -> float:
+    return runner.time_us
+
+
+def _deadline(seconds: float, options: Options) -> float:
+    return math.inf if options.selection == "exhaustive" else time.monotonic() + seconds
+
+
 def try_plan(
     route: Route, problem: Problem, settings: Attributes, gpu: Gpu, options: Options
 ) -> extension.Plan | None:
     """A candidate's plan, unless it cannot be built or needs too much workspace."""
     try:
-        plan = make_plan(route.call(problem, options, settings), gpu, options)
+        plan = extension.plan(gpu.ordinal, *route.call(problem, options, settings))
     except OutOfMemoryError:
         raise
     except CudnnError:
@@ -84,6 +94,8 @@ class _Heat:
 
     def __init__(self, variant: Variant, gpu: Gpu, options: Options) -> None:
         self._variant, self._gpu, self._options = variant, gpu, options
+        # Those whose probe was too slow to go on. They can still serve as witnesses.
+        self._dropped: list[_Runner] = []
         self._entries = [
             (route, settings)
             for route in variant.routes
@@ -95,12 +107,12 @@ class _Heat:
             return None
         self._compile_kernels()
         self._bench = Bench(self._variant.problem, self._gpu, self._options)
-        runners = sorted(self._time_once(time_to_beat), key=lambda runner: runner.time_us)
+        runners = sorted(self._time_once(time_to_beat), key=_by_time)
         if not runners or runners[0].time_us > _CLOSE * time_to_beat:
             return None
         close = [runner for runner in runners if runner.time_us <= _CLOSE * runners[0].time_us]
         self._time_with_care(close[:_MOST_FINALISTS])
-        runners.sort(key=lambda runner: runner.time_us)
+        runners.sort(key=_by_time)
         return next((runner for runner in runners if self._is_confirmed(runner, runners)), None)
 
     def _compile_kernels(self) -> None:
@@ -109,7 +121,7 @@ class _Heat:
             for route, settings in self._entries:
                 if route.name == "kernel":  # A failure shows again when the plan is made.
                     call = route.call(problem, options, settings)
-                    pool.submit(ensure_compiled, call, self._gpu.architecture, options)
+                    pool.submit(extension.compile_kernel, call.attributes, self._gpu.architecture)
 
     def _time(self, route: Route, problem: Problem, settings: Attributes) -> _Runner | None:
         plan = try_plan(route, problem, settings, self._gpu, self._options)
@@ -122,51 +134,62 @@ class _Heat:
 
     def _time_once(self, time_to_beat: float) -> Iterator[_Runner]:
         problem = self._variant.problem
-        exhaustive = self._options.selection == "exhaustive"
         probe = _probe_of(problem)
-        deadline = math.inf if exhaustive else time.monotonic() + _SECONDS_A_VARIANT
-        timed: list[_Runner] = []
+        deadline = _deadline(_SECONDS_A_VARIANT, self._options)
+        tried: list[_Runner] = []
         # Shown on a terminal only.
         for route, settings in tqdm(self._entries, f"tuning {problem}", leave=False, disable=None):
-            has_witness = any(runner.is_independent_of(timed[0]) for runner in timed)
-            if has_witness and time.monotonic() > deadline:
+            if time.monotonic() > deadline and any(r.is_independent_of(tried[0]) for r in tried):
                 return
-            if probe and has_witness:
-                trial = self._time(route, probe, settings)
-                if trial and trial.time_us > time_to_beat:
-                    continue
-            if runner := self._time(route, problem, settings):
+            # An engine that compiles would have to do so twice.
+            worth_probing = time_to_beat < math.inf and not settings.get("compiles")
+            runner = self._time(route, probe, settings) if probe and worth_probing else None
+            if runner and runner.time_us > time_to_beat:
+                self._dropped.append(runner)
+            elif runner := self._time(route, problem, settings):
                 time_to_beat = min(time_to_beat, runner.time_us)
-                timed.append(runner)
                 yield runner
+            if runner:
+                tried.append(runner)
 
     def _time_with_care(self, finalists: Sequence[_Runner]) -> None:
         launches = min(math.ceil(_MICROSECONDS_A_ROUND / max(finalists[0].time_us, 1)), 20)
+        rounds = min(math.ceil(_MICROSECONDS_A_FINALIST / max(finalists[0].time_us, 1)), _MOST_ROUNDS)
         # There and back, so that a drifting clock favours nobody.
         times: list[list[float]] = [[] for _ in finalists]
         for at in (*range(len(finalists)), *reversed(range(len(finalists)))):
-            times[at] += self._bench.time(finalists[at].plan, launches, _ROUNDS)
-        for finalist, rounds in zip(finalists, times):
-            finalist.time_us = statistics.median(rounds)
+            times[at] += self._bench.time(finalists[at].plan, launches, rounds)
+        for finalist, measured in zip(finalists, times):
+            finalist.time_us = statistics.median(measured)
+
+    def _witnesses(self, runner: _Runner, runners: Sequence[_Runner]) -> Iterator[extension.Plan]:
+        """The plans of candidates independent of `runner` and of each other, the fastest first."""
+        known = [runner]
+        for other in (*runners, *sorted(self._dropped, key=_by_time)):
+            if all(map(other.is_independent_of, known)):
+                if other in self._dropped:
+                    other = self._time(other.route, self._variant.problem, other.settings) or other
+                if other not in self._dropped:
+                    known.append(other)
+                    yield other.plan
+        if known == [runner]:
+            yield runner.plan  # Compared with itself, it still shows what it leaves unwritten.
 
     def _is_confirmed(self, runner: _Runner, runners: Sequence[_Runner]) -> bool:
-        witnesses: list[_Runner] = []
-        for other in runners:
-            if all(other.is_independent_of(known) for known in (runner, *witnesses)):
-                witnesses.append(other)
-        # A lone candidate is compared with itself, which still shows what it leaves unwritten.
-        witnesses = witnesses[:_MOST_WITNESSES] or [runner]
-        return any(self._bench.agree(runner.plan, witness.plan) for witness in witnesses)
+        witnesses = itertools.islice(self._witnesses(runner, runners), _MOST_WITNESSES)
+        return any(self._bench.agree(runner.plan, witness) for witness in witnesses)
 
 
 def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | None:
     """The fastest confirmed candidate, counting the traffic that its rewrites add."""
     best, best_cost = None, math.inf
+    deadline = _deadline(_SECONDS_A_PROBLEM, options)
     for variant in variants:
-        if best and variant.last_resorts and options.selection != "exhaustive":
+        settled = variant.last_resorts and options.selection != "exhaustive"
+        if best and (settled or time.monotonic() > deadline):
             break
         overhead = variant.traffic / _BYTES_A_MICROSECOND
-        floor = sum(tensor.nbytes for tensor in variant.problem.tensors) / _BYTES_A_MICROSECOND / 2
+        floor = sum(tensor.nbytes for tensor in variant.problem.tensors) / _BYTES_A_MICROSECOND / 1.5
         if overhead + floor >= best_cost:
             continue
         winner = _Heat(variant, gpu, options).winner(best_cost - overhead)

@@ -13,7 +13,7 @@ from jax_cudnn_ops.ffi import Slicing
 from jax_cudnn_ops.gpu import Gpu, local_gpu
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
-from jax_cudnn_ops.routes.own_kernels import ensure_compiled
+from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.routes.route import INDEX_LIMIT
 from jax_cudnn_ops.tuning.bench import NoRoomError
 from jax_cudnn_ops.tuning.cache import remembered
@@ -83,7 +83,7 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
         choice = _first_that_builds(variants, gpu, options)
         choice = dataclasses.replace(choice, reason=f"{choice.reason} (no memory free for timing)")
     if choice.route != "reference":
-        ensure_compiled(choice.call(problem, options), gpu.architecture, options)
+        ensure_compiled(choice.call(problem, options), gpu, options)
     return choice
 
 

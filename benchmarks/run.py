@@ -1,0 +1,124 @@
+"""Checks this package's results, then times it, lax and PyTorch. docs/performance.md has the method."""
+
+import argparse
+import fnmatch
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from tabulate import tabulate
+from tqdm import tqdm
+from workloads import Workload, load_workloads
+
+# contender -> workload -> figure
+Figures = dict[str, dict[str, dict[str, Any]]]
+PEERS = ("lax", "torch")
+
+
+def measure(contender: str, workloads: Sequence[Workload], scratch: Path) -> dict[str, Any]:
+    """Runs a contender in a new process. Only "warm" finds anything cached: what "ours" left."""
+    caches = scratch / ("ours" if contender == "warm" else contender)
+    environment = os.environ | {
+        "JAX_CUDNN_OPS_CACHE_DIR": str(caches / "choices"),
+        "CUDA_CACHE_PATH": str(caches / "cuda"),
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    command = [sys.executable, str(Path(__file__).with_name("measure.py")), contender]
+    command += [workload.name for workload in workloads]
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
+        lines = tqdm(process.stdout or (), contender, len(workloads) + 1, leave=False, disable=None)
+        rows = [json.loads(line) for line in lines]
+    if process.returncode:
+        sys.exit(f"measuring {contender} failed")
+    return {row["name"]: row for row in rows}
+
+
+def table(workloads: Sequence[Workload], figures: Figures) -> str:
+    columns = {
+        "ours": ("ours", "gpu_us"),
+        "lax": ("lax", "gpu_us"),
+        "PyTorch": ("torch", "gpu_us"),
+        "first call": ("ours", "first_call_s"),
+        "warm": ("warm", "first_call_s"),
+        "lax's first call": ("lax", "first_call_s"),
+    }
+    columns = {title: source for title, source in columns.items() if source[0] in figures}
+    rows = [
+        [w.name, w.floor_us, *(figures[who][w.name][figure] for who, figure in columns.values())]
+        for w in workloads
+    ]
+    formats = ["", ".0f", *(".0f" if figure == "gpu_us" else ".2f" for _, figure in columns.values())]
+    return tabulate(rows, ["workload", "floor", *columns], "pipe", floatfmt=formats)
+
+
+def targets(workloads: Sequence[Workload], figures: Figures) -> str:
+    """Each target whose workloads and peers were measured, by GPU time and by wall clock."""
+    convolutions = [w.name for w in workloads if w.is_convolution]
+    pools = [w.name for w in workloads if w.family == "pool"]
+    speed_targets: list[tuple[str, Sequence[str], Sequence[str], Any, float]] = [
+        ("convolutions over lax, geometric mean", convolutions, ["lax"], geometric_mean, 2.0),
+        ("convolutions over PyTorch, geometric mean", convolutions, ["torch"], geometric_mean, 0.93),
+        ("resnet_* convolutions over lax, worst", fnmatch.filter(convolutions, "resnet_*"), ["lax"], min, 1 / 1.08),
+        ("pooling over the faster peer, geometric mean", pools, PEERS, geometric_mean, 2.8),
+        ("pooling over the faster peer, worst", pools, PEERS, min, 1.0),
+        ("alexnet_lrn over lax", ["alexnet_lrn"], ["lax"], min, 2.0),
+        ("segmentation_softmax over lax", ["segmentation_softmax"], ["lax"], min, 1.0),
+        ("fused_3x3_56 over lax", ["fused_3x3_56"], ["lax"], min, 1 / 1.05),
+    ]
+    ours, rows = figures["ours"], []
+    for title, names, peers, summarise, least in speed_targets:
+        if names and set(names) <= set(ours) and set(peers) <= set(figures):
+            gpu, wall = (
+                summarise([min(figures[p][n][clock] for p in peers) / ours[n][clock] for n in names])
+                for clock in ("gpu_us", "wall_us")
+            )
+            rows.append((title, f"{gpu:.2f}x", f"{wall:.2f}x", f"at least {least:.2f}x", gpu >= least))
+
+    def first_calls(contender: str) -> list[float]:
+        return [figures[contender][name]["first_call_s"] for name in convolutions]
+
+    if convolutions:
+        limits = [("first call, worst", max(first_calls("ours")), 5.0)]
+        limits.append(("first call with a warm cache, worst", max(first_calls("warm")), 0.5))
+        if "lax" in figures:
+            limits.append(("first calls in total (half of lax's)", sum(first_calls("ours")), sum(first_calls("lax")) / 2))
+        rows += [(title, "", f"{s:.2f} s", f"at most {most:.2f} s", s <= most) for title, s, most in limits]
+    verdicts = [(*row, "met" if met else "MISSED") for *row, met in rows]
+    return tabulate(verdicts, ["", "GPU time", "wall clock", "target", ""], "pipe")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="workload names or families, with wildcards")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours")
+    parser.add_argument("--json", type=Path, help="where to save every figure and the routes taken")
+    arguments = parser.parse_args()
+
+    def matching(pattern: str) -> list[Workload]:
+        found = [w for w in load_workloads() if fnmatch.filter((w.name, w.family), pattern.lower())]
+        return found or parser.error(f"no workload or family in workloads.json matches {pattern!r}")
+
+    chosen = [workload for pattern in arguments.patterns for workload in matching(pattern)]
+    workloads = [workload for workload in load_workloads() if workload in chosen]
+    figures: Figures = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for contender in ("ours", "warm", *arguments.peers):
+            figures[contender] = measure(contender, workloads, Path(scratch))
+            if arguments.json:
+                arguments.json.write_text(json.dumps(figures, indent=1))
+    print("Microseconds of GPU time a step; first calls in seconds.\n")
+    print(table(workloads, figures), targets(workloads, figures), sep="\n\n")
+    start_ups = (f"{who} {rows['start_up']['first_call_s']:.2f} s" for who, rows in figures.items() if who != "torch")
+    print("\nOnce a process, on a tiny layer:", ", ".join(start_ups))
+    print("Problems tuned with a warm cache:", max(row["tuned"] for row in figures["warm"].values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,32 @@
+"""Keeps compiled GPU code on disk: our kernels', and that of cuDNN engines that compile."""
+
+import base64
+import hashlib
+
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.ffi import Call, extension
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.store import Store
+
+
+def ensure_compiled(call: Call, gpu: Gpu, options: Options) -> None:
+    """Hands the extension a call's code from the disk cache, or compiles and stores it."""
+    is_kernel = call.family == "kernel"
+    if not options.cache_dir or not (is_kernel or call.attributes.get("compiles")):
+        return
+    if is_kernel:
+        name = extension.kernel_key(call.attributes, gpu.architecture)
+    else:
+        name = extension.convolution_key(call.attributes)
+    store = Store(options.cache_dir, "code")
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    key = {"digest": digest, "gpu": gpu.model, "nvrtc": extension.nvrtc_version()}
+    if stored := store.read(key):
+        extension.keep_code(name, base64.b64decode(stored))
+        return
+    if is_kernel:
+        extension.compile_kernel(call.attributes, gpu.architecture)
+    elif extension.find_code(name) is None:
+        extension.plan(gpu.ordinal, call.family, call.attributes)
+    if code := extension.find_code(name):
+        store.write(key, base64.b64encode(code).decode())

@@ -1,0 +1,55 @@
+"""A stand-in for cuDNN and the stopwatch, so that the tuner's decisions can be tested anywhere."""
+
+import dataclasses
+import types
+
+import jax
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.tuning import race, selection
+
+
+@dataclasses.dataclass
+class Engine:
+    time_us: float
+    workspace_bytes: int = 0
+    answer: str = "right"
+    builds: bool = True
+    launches: bool = True
+
+
+class FakeGpu:
+    """`engines` are ranked in order, and numbered by their place."""
+
+    def __init__(self, monkeypatch):
+        self.engines = [Engine(30), Engine(10), Engine(20)]
+        self.timed = []  # (engine, batch)
+        self.has_room = True
+        self.gpu = Gpu(jax.devices("cpu")[0], 0, "Fake GPU", 90, 91900)
+        monkeypatch.setattr(selection, "local_gpu", lambda: self.gpu)
+        monkeypatch.setattr(extension, "rank_engines", self._rank)
+        monkeypatch.setattr(extension, "plan", self._plan)
+        monkeypatch.setattr(race, "Bench", self._bench)
+
+    def _rank(self, ordinal, attributes, exhaustive):
+        return [types.SimpleNamespace(id=i, knobs=[], compiles_at_run_time=False) for i in range(len(self.engines))]
+
+    def _plan(self, ordinal, family, attributes):
+        engine = self.engines[attributes["engine"]]
+        if not engine.builds:
+            raise jco.CudnnError("not supported")
+        return types.SimpleNamespace(**vars(engine), id=attributes["engine"], batch=attributes["image"][0])
+
+    def _bench(self, problem, gpu, options):
+        if not self.has_room:
+            raise selection.NoRoomError
+
+        def time(plan, launches=1, rounds=1):
+            if not plan.launches:
+                raise jco.CudnnError("execution failed")
+            self.timed.append((plan.id, plan.batch))
+            return [plan.time_us * plan.batch / problem.batch] * rounds
+
+        return types.SimpleNamespace(time=time, agree=lambda a, b: a.answer == b.answer)

@@ -1,0 +1,192 @@
+"""The handlers' life on a real GPU: processes, caches, memory, CUDA graphs and exit."""
+
+import dataclasses
+import gc
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, in_float64_on_cpu, normal, python, run, with_gradients
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.config import current_options
+from jax_cudnn_ops.ffi import Slicing, extension
+from jax_cudnn_ops.gpu import local_gpu
+from jax_cudnn_ops.primitives import core
+from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
+from jax_cudnn_ops.tuning import selection
+from jax_cudnn_ops.tuning.bench import Bench
+
+pytestmark = pytest.mark.gpu
+
+rng = np.random.default_rng(0)
+X, W, DY = normal(rng, (6, 3, 9, 9)), normal(rng, (5, 3, 3, 3)), normal(rng, (6, 5, 7, 7))
+
+# A dense layer, a depthwise one, whose engine compiles, and one of our kernels.
+STEP = """
+    import hashlib, json, jax, jax.numpy as jnp, numpy as np
+    import jax_cudnn_ops as jco
+    from jax_cudnn_ops import nn
+    from jax_cudnn_ops.ffi import extension
+
+    def loss(x, dense, depthwise):
+        y = nn.conv(nn.conv(x, dense, channels_last=True), depthwise, groups=32, channels_last=True)
+        return jnp.sum(nn.max_pool(y, 2, channels_last=True) ** 2)
+
+    rng = np.random.default_rng(0)
+    shapes = (16, 34, 34, 32), (32, 32, 3, 3), (32, 1, 3, 3)
+    arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
+    gradients = jax.device_get(jax.jit(jax.grad(loss, (0, 1, 2)))(*arrays))
+    bits = hashlib.sha256(b"".join(array.tobytes() for array in gradients)).hexdigest()
+    norms = [float(np.linalg.norm(array.astype(float))) for array in gradients]
+    print(json.dumps([*jco.cache_info()[1:3], extension.execution_count(), bits, norms]))
+"""
+
+
+def lax_conv(x, w):
+    return lax.conv(x, w, (1, 1), "VALID")
+
+
+def test_a_second_process_tunes_and_compiles_nothing(tmp_path):
+    settings = {"JAX_CUDNN_OPS_CACHE_DIR": tmp_path / "ours", "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax"}
+    settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
+    first = json.loads(python(STEP, **settings))
+    files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+    second = json.loads(python(STEP, **settings))
+    assert (first[:2], second[:2]) == ([0, 8], [8, 0])
+    assert min(first[2], second[2]) >= 8
+    np.testing.assert_allclose(second[4], first[4], rtol=1e-2)
+    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_deterministic_gives_the_same_bits_in_every_process():
+    settings = {"JAX_CUDNN_OPS_DETERMINISTIC": 1, "JAX_CUDNN_OPS_CACHE_DIR": "none"}
+    first, second = (json.loads(python(STEP, **settings)) for _ in range(2))
+    assert first[2] >= 8
+    assert first[3] == second[3]
+
+
+@pytest.mark.parametrize("imports", ["torch, jax", "jax; jax.devices(); import torch"])
+def test_one_cudnn_beside_pytorch_and_a_clean_exit_with_work_in_flight(imports):
+    program = f"""
+        import {imports}
+        from jax_cudnn_ops import gpu, nn
+        x = jax.numpy.ones((64, 64, 64, 64))
+        if torch.cuda.is_available():
+            torch.nn.Conv2d(1, 1, 3).cuda()(torch.ones(1, 1, 4, 4).cuda())
+        layer = jax.jit(lambda x: nn.conv(x, x[..., :3, :3], padding=1))
+        for _ in range(200):
+            x = layer(x)
+        print(len(gpu.cudnn_folders()), gpu.extension.live_plan_count())
+    """
+    assert python(program, JAX_CUDNN_OPS_CACHE_DIR="none", JAX_CUDNN_OPS_STRICT=1) == "1 1\n"
+
+
+def test_tuning_with_the_pool_nearly_full():
+    program = """
+        import jax, jax.numpy as jnp, jax_cudnn_ops as jco
+        stats = jax.devices()[0].memory_stats
+        x, w = jnp.ones((48, 128, 128, 32), "bfloat16"), jnp.ones((32, 32, 3, 3), "bfloat16")
+        room = stats()["bytes_limit"] - stats()["bytes_in_use"]
+        model = jnp.zeros(room - 2 * x.nbytes, "uint8").block_until_ready()
+        layer = lambda x, w: jco.nn.conv(x, w, channels_last=True)
+        print(jco.explain(layer, x, w)[0].reason, jax.jit(layer)(x, w)[0, 0, 0, 0], jco.cache_info().entries)
+    """
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.02}
+    printed = python(program, **pool, JAX_CUDNN_OPS_CACHE_DIR="none")
+    assert printed.startswith("heuristic (no memory free for timing)")
+    assert printed.endswith(" 288 0\n")
+
+
+def test_plans_are_shared_and_freed_with_their_executables():
+    def live():
+        gc.collect()
+        return extension.live_plan_count()
+
+    jax.clear_caches()
+    before = live()
+    programs = [jax.jit(lambda x, w: nn.conv(x, w)) for _ in range(6)]
+    for number, program in enumerate(programs):
+        program(X[: 1 + number // 2], W).block_until_ready()
+    assert live() == before + 3
+    del programs, program
+    jax.clear_caches()
+    jnp.zeros(1).block_until_ready()
+    assert live() <= before
+
+
+def test_calls_replay_inside_a_cuda_graph():
+    def chain(conv, x, w):
+        for _ in range(8):
+            x = jnp.tanh(conv(x, w))
+        return x
+
+    options = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
+    step = jax.jit(lambda x, w: chain(lambda x, w: nn.conv(x, w, padding=1), x, w), compiler_options=options)
+    x, w = jnp.asarray(X), jnp.asarray(W[:3] / 4)
+    expected = in_float64_on_cpu(lambda x, w: chain(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), x, w), x, w)
+    before = extension.execution_count()
+    for _ in range(20):
+        assert_close(np.asarray(step(x, w)), expected)
+    assert 8 <= extension.execution_count() - before < 8 * 20
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize("slicing", [Slicing(3, 1), Slicing(1, 2), Slicing(3, 2)], ids=str)
+def test_a_device_runs_several_unaligned_slices(slicing, dtype, monkeypatch):
+    monkeypatch.setattr(core, "slicing_for", lambda *_: slicing)
+    arrays = [array.astype(jnp.dtype(dtype)) for array in (DY, X, W)]
+    assert_close(run(with_gradients(nn.conv), *arrays), in_float64_on_cpu(with_gradients(lax_conv), *arrays))
+    np.testing.assert_array_equal(run(lambda x: nn.max_pool(x, 3), arrays[1]), arrays[1].reshape(6, 3, 3, 3, 3, 3).max((3, 5)))
+
+
+def with_settings(monkeypatch, **settings):
+    def choose(*arguments):
+        choice = selection.choose(*arguments)
+        return dataclasses.replace(choice, settings={**choice.settings, **settings})
+
+    monkeypatch.setattr(core, "choose", choose)
+
+
+def test_a_program_from_another_gpu_takes_a_heuristic_engine(monkeypatch):
+    with_settings(monkeypatch, stamp=[90100, 80], engine=9999)
+    assert_close(run(lambda x, w: nn.conv(x, w), X, W), in_float64_on_cpu(lax_conv, X, W))
+
+
+def test_a_program_lowered_without_a_gpu_runs_on_one(monkeypatch):
+    monkeypatch.setattr(selection, "local_gpu", lambda: None)
+    actual = run(with_gradients(nn.conv), DY, X, W)
+    assert_close(actual, in_float64_on_cpu(with_gradients(lax_conv), DY, X, W))
+    assert_close(run(lambda x: nn.avg_pool(x, 3), X), X.reshape(6, 3, 3, 3, 3, 3).mean((3, 5)))
+
+
+def test_a_handlers_error_names_the_problem(monkeypatch):
+    with_settings(monkeypatch, stride=[0, 0])
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"BAD_PARAM.*conv float64 6x3x9x9 -> 6x5x7x7 window=3x3"):
+        run(lambda x, w: nn.conv(x, w), X, W)
+
+
+def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
+    problem, options = jco.explain(nn.conv, X, W)[0].problem, current_options()
+
+    def plan(**changes):
+        changed = dataclasses.replace(problem, **changes)
+        settings = ROUTE.candidates(changed, options, local_gpu())[0]
+        return extension.plan(local_gpu().ordinal, *ROUTE.call(changed, options, settings))
+
+    bench = Bench(problem, local_gpu(), options)
+    assert bench.agree(plan(), plan())
+    assert not bench.agree(plan(), plan(low=(1, 1), image=(7, 7)))
+    assert not bench.agree(plan(batch=5), plan(batch=5))
+
+
+def test_extra_memory_is_the_engines_workspace_not_the_limit():
+    x, w = jnp.ones((32, 56, 56, 64), "bfloat16"), jnp.ones((64, 64, 3, 3), "bfloat16")
+    lowered = jax.jit(lambda x, w: nn.conv(x, w, channels_last=True)).lower(x, w)
+    workspace = int(lowered.as_text().split("workspace = ")[1].split()[0])
+    assert workspace < x.nbytes
+    assert lowered.compile().memory_analysis().temp_size_in_bytes <= workspace + w.nbytes + 4096

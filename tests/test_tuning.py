@@ -1,0 +1,233 @@
+"""The tuner's decisions and its memory, against a fake GPU."""
+
+import dataclasses
+import re
+import shutil
+from pathlib import Path
+
+import jax
+import pytest
+from fake_gpu import Engine, FakeGpu
+from support import cuda_text
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import gpu, nn
+from jax_cudnn_ops.__main__ import main
+from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops.tuning import cache
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    return FakeGpu(monkeypatch)
+
+
+def engine(shape=(2, 8, 8, 8), dtype="bfloat16", layer=None, **options):
+    """The engine that lowering writes into the call, or None for the reference."""
+    layer = {"channels_last": True, **(layer or {})}
+    x, w = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((8, shape[-1], 3, 3), dtype)
+    with jco.options(**options):
+        found = re.search(r"engine = (\d+)", cuda_text(lambda x, w: nn.conv(x, w, **layer), x, w))
+    return found and int(found[1])
+
+
+def as_a_new_process():
+    cache._memory.clear()
+    cache._counts.clear()
+
+
+@pytest.mark.parametrize("selection", ["autotune", "exhaustive"])
+def test_the_fastest_engine_wins(fake, selection):
+    assert engine(selection=selection) == 1
+
+
+@pytest.mark.parametrize("options", [{"selection": "heuristic"}, {"deterministic": True}])
+def test_heuristic_choices_time_nothing_and_ignore_tuned_ones(fake, options):
+    assert engine() == 1
+    fake.timed.clear()
+    assert engine(**options) == 0
+    assert not fake.timed
+
+
+def test_distributed_jobs_do_not_trust_their_stopwatches(fake, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    assert engine() == 0
+
+
+@pytest.mark.parametrize("flaw", [{"workspace_bytes": 1001}, {"answer": "wrong"}, {"builds": False}, {"launches": False}])
+def test_a_flawed_engine_loses_however_fast(fake, flaw):
+    fake.engines[1] = Engine(10, **flaw)
+    assert engine(workspace_limit=1000) == 2
+
+
+def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
+    fake.engines = [Engine(1, answer="one"), Engine(2, answer="another")]
+    assert engine() is None
+    with pytest.raises(jco.UnsupportedError, match="no candidate runs it correctly"):
+        engine(strict=True)
+
+
+def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
+    fake.engines = [Engine(100), Engine(90), Engine(1e6)]
+    assert engine((64, 64, 64, 64)) == 1
+    assert [batch for number, batch in fake.timed if number == 2] == [4]
+
+
+def test_a_hopeless_engine_is_still_a_witness_when_there_is_no_other(fake):
+    fake.engines = [Engine(100, answer="wrong"), Engine(1e6)]
+    assert engine((64, 64, 64, 64)) is None
+
+
+def test_without_memory_to_spare_the_heuristic_choice_is_not_cached(fake):
+    fake.has_room = False
+    assert engine() == 0
+    assert jco.cache_info().entries == 0
+    fake.has_room = True
+    assert engine() == 1
+
+
+def test_a_true_shortage_is_named(fake, monkeypatch):
+    def short(*_):
+        raise extension.OutOfMemoryError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    monkeypatch.setattr(extension, "plan", short)
+    with pytest.raises(jco.CudnnError, match=r"OUT_OF_MEMORY.*conv bfloat16 2x8x8x8"):
+        engine()
+
+
+def test_choices_come_from_memory_then_from_disk(fake, empty_cache):
+    assert [engine(), engine()] == [1, 1]
+    assert jco.cache_info() == (1, 0, 1, 1, empty_cache)
+    as_a_new_process()
+    fake.timed.clear()
+    assert engine() == 1
+    assert jco.cache_info() == (0, 1, 0, 1, empty_cache)
+    assert not fake.timed
+    jco.clear_cache()
+    assert jco.cache_info() == (0, 0, 0, 0, empty_cache)
+
+
+def test_no_cache_dir_keeps_choices_in_memory(fake, empty_cache):
+    with jco.options(cache_dir=None):
+        assert [engine(), engine()] == [1, 1]
+        assert jco.cache_info() == (1, 0, 1, 1, None)
+    assert not empty_cache.exists()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"deterministic": True},
+        {"allow_inexact": True},
+        {"workspace_limit": 5},
+        {"selection": "exhaustive"},
+        {"layer": {"precision": "highest"}},
+        {"layer": {"channels_last": False}},
+        {"layer": {"activation": "relu"}},
+    ],
+    ids=str,
+)
+def test_what_can_change_a_choice_is_in_its_key(fake, change):
+    engine(dtype="float32")
+    engine(dtype="float32", **change)
+    assert jco.cache_info()[:3] == (0, 0, 2)
+
+
+@pytest.mark.parametrize("change", [{"model": "Another GPU"}, {"cudnn_version": 92000}], ids=str)
+def test_choices_are_per_gpu_model_and_cudnn_version(fake, change):
+    engine()
+    fake.gpu = dataclasses.replace(fake.gpu, **change)
+    engine()
+    assert jco.cache_info().misses == 2
+
+
+def test_the_memory_cache_is_bounded(fake, monkeypatch):
+    monkeypatch.setattr(cache, "_MOST_IN_MEMORY", 3)
+    with jco.options(cache_dir=None):
+        for batch in range(1, 6):
+            engine((batch, 8, 8, 8))
+        assert jco.cache_info().entries == 3
+
+
+def test_a_damaged_entry_is_tuned_again(fake, empty_cache):
+    engine()
+    (entry,) = empty_cache.rglob("*.json")
+    entry.write_text(entry.read_text().replace('"engine": 1', '"engine": 0'))
+    as_a_new_process()
+    with pytest.warns(UserWarning, match="unreadable entry"):
+        assert engine() == 1
+
+
+def test_a_format_1_cache_opens(fake, empty_cache):
+    shutil.copytree(Path(__file__).parent / "stored" / "cache", empty_cache)
+    ((key, choice),) = cache.stored_choices()
+    assert key["label"] == "conv bfloat16 2x8x8x8 -> 2x8x6x6 window=3x3 channels_last"
+    assert (choice.route, choice.settings["engine"], choice.time_us) == ("cudnn", 1, 10)
+
+
+def test_the_command_line_lists_and_clears(fake, empty_cache, capsys):
+    engine()
+    main(["cache", "list"])
+    assert re.search(r"conv bfloat16 2x8x8x8 .* cudnn +10.0 .*engine 1 +Fake GPU +9.19.0", capsys.readouterr().out)
+    main(["cache", "clear"])
+    assert f"removed 1 entries from {empty_cache}" in capsys.readouterr().out
+    assert not list(empty_cache.rglob("*.json"))
+
+
+def test_info_names_versions_and_options(empty_cache, capsys):
+    main(["info"])
+    assert re.search(rf"(?s)jax +{jax.__version__}.*GPU.*cache_dir +{empty_cache}", capsys.readouterr().out)
+
+
+def test_tuning_shows_progress_on_a_terminal_only(fake, capsys, monkeypatch):
+    engine()
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    engine((3, 8, 8, 8))
+    assert "tuning conv bfloat16 3x8x8x8" in capsys.readouterr().err
+
+
+def test_unusable_cudnn_gives_a_warning_and_the_reference(fake, monkeypatch):
+    def missing(ordinal):
+        raise jco.CudnnError("libcudnn.so.9: cannot open shared object file")
+
+    monkeypatch.setattr(extension, "start_cudnn", missing)
+    with pytest.warns(UserWarning, match=r"libcudnn.so.9: cannot open.*cuda12 or cuda13") as caught:
+        fake.gpu = gpu._start_cudnn(fake.gpu)
+    assert [engine(), engine((3, 8, 8, 8))] == [None, None]
+    assert len(caught) == 1
+    with pytest.raises(jco.UnsupportedError, match="cuDNN is not usable"):
+        engine(strict=True)
+
+
+def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
+    memory_map = (
+        "7f00-7f01 r-xp 0 08:01 1 /usr/lib/libcudnn_graph.so.9.8.0\n"
+        "7f02-7f03 r-xp 0 08:01 2 /my env/nvidia/cudnn/lib/libcudnn.so.9\n"
+        "7f04-7f05 rw-p 0 00:00 0 [heap]\n"
+    )
+    folders = gpu.cudnn_folders(memory_map)
+    monkeypatch.setattr(extension, "start_cudnn", lambda ordinal: None)
+    monkeypatch.setattr(gpu, "cudnn_folders", lambda: folders)
+    with pytest.warns(UserWarning, match="from /my env/nvidia/cudnn/lib and /usr/lib"):
+        assert gpu._start_cudnn(fake.gpu).fault
+
+
+@pytest.mark.parametrize(
+    ("change", "number", "version", "architecture", "blocked"),
+    [
+        ({}, 5, 92301, 86, True),
+        ({}, 5, 92301, 90, False),
+        ({}, 5, 92302, 86, False),
+        ({}, 6, 92301, 86, False),
+        ({"kind": "input_gradient"}, 5, 92301, 86, False),
+        ({"image": [1, 16, 124, 1282, 722]}, 1, 91400, 90, True),
+        ({"image": [1, 16, 124, 1282, 722]}, 1, 91500, 90, False),
+        ({"image": [1, 16, 124, 1282, 722], "channels_last": 1}, 1, 91400, 90, False),
+    ],
+)
+def test_the_block_list_is_scoped(change, number, version, architecture, blocked):
+    attributes = {"kind": "forward", "image": [1, 1, 8, 8], "output": [1, 1, 8, 8], **change}
+    assert extension.is_blocked(attributes, number, version, architecture) == blocked
