@@ -17,7 +17,9 @@ Layer = Callable[..., jax.Array]
 
 def _convolution(workload: Workload, module: Any) -> Layer:
     axes = "DHW"[-len(workload.spatial) :]
-    data, kernel = (f"N{axes}C", f"{axes}IO") if workload.channels_last else (f"NC{axes}", f"OI{axes}")
+    data, kernel = (
+        (f"N{axes}C", f"{axes}IO") if workload.channels_last else (f"NC{axes}", f"OI{axes}")
+    )
     geometry = {"window_strides": workload.stride, "padding": workload.padding}
     if workload.op == "conv_transpose":  # As Flax emits it.
         pads = zip(workload.span, workload.padding)
@@ -42,7 +44,13 @@ def our_layer(workload: Workload) -> Layer:
     if workload.op == "conv_bias_relu":
         # The weight arrives as HWIO, as lax's does.
         return lambda x, w, b: nn.conv(
-            x, w.transpose(3, 2, 0, 1), b, workload.stride, padding, activation="relu", channels_last=last
+            x,
+            w.transpose(3, 2, 0, 1),
+            b,
+            workload.stride,
+            padding,
+            activation="relu",
+            channels_last=last,
         )
     if workload.op == "lrn":
         return lambda x: nn.local_response_norm(x, workload.size)
@@ -62,14 +70,25 @@ def lax_layer(workload: Workload) -> Layer:
     if workload.op == "lrn":
         size = workload.size
         reach = [(0, 0), (size // 2, (size - 1) // 2), (0, 0), (0, 0)]
-        return lambda x: x * (
-            1 + 1e-4 / size * lax.reduce_window(x * x, 0.0, lax.add, (1, size, 1, 1), (1,) * 4, reach)
-        ) ** -0.75
+        return lambda x: (
+            x
+            * (
+                1
+                + 1e-4
+                / size
+                * lax.reduce_window(x * x, 0.0, lax.add, (1, size, 1, 1), (1,) * 4, reach)
+            )
+            ** -0.75
+        )
 
     def whole(spatial: Any, filler: Any) -> list[Any]:
         return [filler, *spatial, filler] if workload.channels_last else [filler, filler, *spatial]
 
-    geometry = whole(workload.window, 1), whole(workload.stride, 1), whole(map(tuple, workload.padding), (0, 0))
+    geometry = (
+        whole(workload.window, 1),
+        whole(workload.stride, 1),
+        whole(map(tuple, workload.padding), (0, 0)),
+    )
     if workload.op == "max_pool":
         return lambda x: lax.reduce_window(x, -math.inf, lax.max, *geometry)
     return lambda x: lax.reduce_window(x, 0.0, lax.add, *geometry) / math.prod(workload.window)

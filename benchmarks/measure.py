@@ -1,32 +1,42 @@
-"""Measures one contender in this process. run.py starts it, and reads its JSON lines."""
+"""Measures one contender in this process. run.py starts it."""
 
+import argparse
+import contextlib
 import json
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax_layers
 import torch
 import torch_layers
-from workloads import Workload, load_workloads
+from tqdm import tqdm
+from workloads import START_UP, Workload, load_workloads
 
 import jax_cudnn_ops as jco
 
+Step = Callable[[], Any]
+
 _CALLS = 11
-_BURSTS = 3
+_BURSTS = 5
+_SECONDS_A_BURST = 0.02
 # Of a result's largest magnitude. f32 convolutions run in TF32.
 _TOLERANCES = {"bfloat16": 1e-2, "float32": 3e-3, "float64": 1e-12}
-_START_UP = Workload("start_up", "dense", "conv", "bfloat16", "channels_last", 1, [8, 8], 8, 8, [3, 3], [1, 1], [[1, 1]] * 2, [1, 1])
 
 
-def _gpu_times(step: Callable[[], Any], wait: Callable[[Any], Any]) -> list[float]:
-    """For each call, how long the GPU was busy with its kernels and copies, by CUPTI."""
+def _wait(result: Any) -> None:
+    jax.block_until_ready(result)
+    torch.cuda.synchronize()
+
+
+def _gpu_us(step: Step) -> float:
+    """The median time for which a call keeps the GPU busy with kernels and copies, by CUPTI."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(_CALLS + 1):
-            wait(step())
+            _wait(step())
             torch.cuda._sleep(1)  # Its kernel marks where a call ends.
             torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
@@ -40,23 +50,25 @@ def _gpu_times(step: Callable[[], Any], wait: Callable[[Any], Any]) -> list[floa
             covered = max(covered, event.time_range.end)
     if len(times) < _CALLS or not all(times[1:]):
         raise RuntimeError(f"the profiler missed calls: {times}")
-    return times[1:]
+    return statistics.median(times[1:])
 
 
-def _time(step: Callable[[], Any], wait: Callable[[Any], Any]) -> dict[str, float]:
-    wait(step())
-    gpu_us = statistics.median(_gpu_times(step, wait))
-    calls, bursts = 20 if gpu_us < 5000 else 2, []
-    for _ in range(_BURSTS):
+def _wall_us(step: Step) -> float:
+    """The median time a call takes when calls follow each other without waiting."""
+
+    def burst(calls: int) -> float:
         start = time.perf_counter()
         for _ in range(calls):
             result = step()
-        wait(result)
-        bursts.append((time.perf_counter() - start) / calls * 1e6)
-    return {"gpu_us": gpu_us, "wall_us": statistics.median(bursts)}
+        _wait(result)
+        return (time.perf_counter() - start) / calls
+
+    burst(1)
+    calls = min(int(_SECONDS_A_BURST / burst(1)) + 1, 40)
+    return 1e6 * statistics.median(burst(calls) for _ in range(_BURSTS))
 
 
-def _check(workload: Workload, results: Sequence[jax.Array]) -> float:
+def _checked_error(workload: Workload, results: Sequence[jax.Array]) -> float:
     worst = 0.0
     judged = torch_layers.as_stored_in_jax(workload, torch_layers.expected_results(workload))
     for result, expected in zip(results, judged, strict=True):
@@ -67,39 +79,73 @@ def _check(workload: Workload, results: Sequence[jax.Array]) -> float:
     return worst
 
 
-def _measure_jax(contender: str, workload: Workload) -> dict[str, Any]:
-    tensors = torch_layers.as_stored_in_jax(workload, torch_layers.random_arguments(workload))
-    torch.cuda.synchronize()
-    arguments = jax.block_until_ready([jax.numpy.from_dlpack(tensor) for tensor in tensors])
-    layer = (jax_layers.lax_layer if contender == "lax" else jax_layers.our_layer)(workload)
-    step = jax_layers.step_of(layer, workload)
-    start = time.perf_counter()
-    results = jax.block_until_ready(step(*arguments))
-    figures: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
-    if contender != "lax":
-        figures["error"] = _check(workload, results)
-        figures["tuned"] = jco.cache_info().misses
-        figures["routes"] = [f"{r.op}: {r.route}, {r.reason}, {r.time_us} us" for r in jco.explain(step, *arguments)]
-    if contender == "warm":
+class Contestant:
+    """One contender's step for one workload. Its arguments are made anew for each measurement."""
+
+    def __init__(self, contender: str, workload: Workload) -> None:
+        self.contender, self.workload = contender, workload
+        layer = jax_layers.lax_layer if contender == "lax" else jax_layers.our_layer
+        self._step = jax_layers.step_of(layer(workload), workload)
+
+    @contextlib.contextmanager
+    def _arguments(self) -> Iterator[list[jax.Array]]:
+        tensors = torch_layers.as_stored_in_jax(
+            self.workload, torch_layers.random_arguments(self.workload)
+        )
+        torch.cuda.synchronize()
+        with jax.enable_x64(self.workload.dtype == "float64"), jco.options(strict=True):
+            yield jax.block_until_ready([jax.numpy.from_dlpack(tensor) for tensor in tensors])
+
+    def first_call(self) -> dict[str, Any]:
+        with self._arguments() as arguments:
+            start = time.perf_counter()
+            results = jax.block_until_ready(self._step(*arguments))
+            figures: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
+            if self.contender != "lax":
+                figures["error"] = _checked_error(self.workload, results)
+                figures["tuned"] = jco.cache_info().misses
+                report = jco.explain(self._step, *arguments)
+                figures["routes"] = [
+                    f"{r.op}: {r.route}, {r.reason}, {r.time_us} us" for r in report
+                ]
         return figures
-    return figures | _time(lambda: step(*arguments), jax.block_until_ready)
+
+    def time(self, clock: Callable[[Step], float]) -> float:
+        if self.contender == "torch":
+            return min(map(clock, torch_layers.in_each_layout(self.workload)))
+        with self._arguments() as arguments:
+            return clock(lambda: self._step(*arguments))
 
 
-def measure(contender: str, workload: Workload) -> dict[str, Any]:
-    torch.cuda.empty_cache()
-    if contender == "torch":
-        layouts = [_time(step, lambda _: torch.cuda.synchronize()) for step in torch_layers.in_each_layout(workload)]
-        return {figure: min(layout[figure] for layout in layouts) for figure in layouts[0]}
-    with jax.enable_x64(workload.dtype == "float64"), jco.options(strict=True):
-        return _measure_jax(contender, workload)
-
-
-def main(contender: str, *names: str) -> None:
+def measure(contender: str, workloads: Sequence[Workload]) -> dict[str, dict[str, Any]]:
     torch.backends.cudnn.benchmark = True
-    # A tiny layer first pays what a process pays once: loading cuDNN, and starting XLA's compiler.
-    for workload in (_START_UP, *(w for w in load_workloads() if w.name in names)):
-        print(json.dumps({"name": workload.name, **measure(contender, workload)}), flush=True)
+    contestants = [Contestant(contender, workload) for workload in workloads]
+    figures: dict[str, dict[str, Any]] = {workload.name: {} for workload in workloads}
+
+    def each(stage: str) -> Iterator[tuple[Contestant, dict[str, Any]]]:
+        for contestant in tqdm(contestants, f"{contender}: {stage}", leave=False, disable=None):
+            yield contestant, figures[contestant.workload.name]
+
+    if contender != "torch":
+        for contestant, row in each("first calls"):
+            row.update(contestant.first_call())
+    if contender != "warm":
+        # CUPTI comes last: once attached, it slows the host.
+        for name, clock in (("wall_us", _wall_us), ("gpu_us", _gpu_us)):
+            for contestant, row in each(name):
+                row[name] = contestant.time(clock)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender", choices=("ours", "warm", "lax", "torch"))
+    parser.add_argument("names", nargs="+")
+    parser.add_argument("--output", type=Path, required=True)
+    arguments = parser.parse_args()
+    workloads = [START_UP, *(w for w in load_workloads() if w.name in arguments.names)]
+    arguments.output.write_text(json.dumps(measure(arguments.contender, workloads)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

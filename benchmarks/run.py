@@ -1,4 +1,4 @@
-"""Checks this package's results, then times it, lax and PyTorch. docs/performance.md has the method."""
+"""Checks our results, then times us, lax and PyTorch. docs/performance.md has the method."""
 
 import argparse
 import fnmatch
@@ -13,7 +13,6 @@ from statistics import geometric_mean
 from typing import Any
 
 from tabulate import tabulate
-from tqdm import tqdm
 from workloads import Workload, load_workloads
 
 # contender -> workload -> figure
@@ -28,16 +27,14 @@ def measure(contender: str, workloads: Sequence[Workload], scratch: Path) -> dic
         "JAX_CUDNN_OPS_CACHE_DIR": str(caches / "choices"),
         "CUDA_CACHE_PATH": str(caches / "cuda"),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5",  # PyTorch needs the rest.
     }
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), contender]
     command += [workload.name for workload in workloads]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
-        lines = tqdm(process.stdout or (), contender, len(workloads) + 1, leave=False, disable=None)
-        rows = [json.loads(line) for line in lines]
-    if process.returncode:
+    output = scratch / f"{contender}.json"
+    if subprocess.run([*command, "--output", output], env=environment).returncode:
         sys.exit(f"measuring {contender} failed")
-    return {row["name"]: row for row in rows}
+    return json.loads(output.read_text())
 
 
 def table(workloads: Sequence[Workload], figures: Figures) -> str:
@@ -54,7 +51,11 @@ def table(workloads: Sequence[Workload], figures: Figures) -> str:
         [w.name, w.floor_us, *(figures[who][w.name][figure] for who, figure in columns.values())]
         for w in workloads
     ]
-    formats = ["", ".0f", *(".0f" if figure == "gpu_us" else ".2f" for _, figure in columns.values())]
+    formats = [
+        "",
+        ".0f",
+        *(".0f" if figure == "gpu_us" else ".2f" for _, figure in columns.values()),
+    ]
     return tabulate(rows, ["workload", "floor", *columns], "pipe", floatfmt=formats)
 
 
@@ -64,8 +65,20 @@ def targets(workloads: Sequence[Workload], figures: Figures) -> str:
     pools = [w.name for w in workloads if w.family == "pool"]
     speed_targets: list[tuple[str, Sequence[str], Sequence[str], Any, float]] = [
         ("convolutions over lax, geometric mean", convolutions, ["lax"], geometric_mean, 2.0),
-        ("convolutions over PyTorch, geometric mean", convolutions, ["torch"], geometric_mean, 0.93),
-        ("resnet_* convolutions over lax, worst", fnmatch.filter(convolutions, "resnet_*"), ["lax"], min, 1 / 1.08),
+        (
+            "convolutions over PyTorch, geometric mean",
+            convolutions,
+            ["torch"],
+            geometric_mean,
+            0.93,
+        ),
+        (
+            "resnet_* convolutions over lax, worst",
+            fnmatch.filter(convolutions, "resnet_*"),
+            ["lax"],
+            min,
+            1 / 1.08,
+        ),
         ("pooling over the faster peer, geometric mean", pools, PEERS, geometric_mean, 2.8),
         ("pooling over the faster peer, worst", pools, PEERS, min, 1.0),
         ("alexnet_lrn over lax", ["alexnet_lrn"], ["lax"], min, 2.0),
@@ -76,10 +89,14 @@ def targets(workloads: Sequence[Workload], figures: Figures) -> str:
     for title, names, peers, summarise, least in speed_targets:
         if names and set(names) <= set(ours) and set(peers) <= set(figures):
             gpu, wall = (
-                summarise([min(figures[p][n][clock] for p in peers) / ours[n][clock] for n in names])
+                summarise(
+                    [min(figures[p][n][clock] for p in peers) / ours[n][clock] for n in names]
+                )
                 for clock in ("gpu_us", "wall_us")
             )
-            rows.append((title, f"{gpu:.2f}x", f"{wall:.2f}x", f"at least {least:.2f}x", gpu >= least))
+            rows.append(
+                (title, f"{gpu:.2f}x", f"{wall:.2f}x", f"at least {least:.2f}x", gpu >= least)
+            )
 
     def first_calls(contender: str) -> list[float]:
         return [figures[contender][name]["first_call_s"] for name in convolutions]
@@ -88,16 +105,29 @@ def targets(workloads: Sequence[Workload], figures: Figures) -> str:
         limits = [("first call, worst", max(first_calls("ours")), 5.0)]
         limits.append(("first call with a warm cache, worst", max(first_calls("warm")), 0.5))
         if "lax" in figures:
-            limits.append(("first calls in total (half of lax's)", sum(first_calls("ours")), sum(first_calls("lax")) / 2))
-        rows += [(title, "", f"{s:.2f} s", f"at most {most:.2f} s", s <= most) for title, s, most in limits]
+            limits.append(
+                (
+                    "first calls in total (half of lax's)",
+                    sum(first_calls("ours")),
+                    sum(first_calls("lax")) / 2,
+                )
+            )
+        rows += [
+            (title, "", f"{s:.2f} s", f"at most {most:.2f} s", s <= most)
+            for title, s, most in limits
+        ]
     verdicts = [(*row, "met" if met else "MISSED") for *row, met in rows]
     return tabulate(verdicts, ["", "GPU time", "wall clock", "target", ""], "pipe")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="workload names or families, with wildcards")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours")
+    parser.add_argument(
+        "patterns", nargs="*", default=["*"], help="workload names or families, with wildcards"
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours"
+    )
     parser.add_argument("--json", type=Path, help="where to save every figure and the routes taken")
     arguments = parser.parse_args()
 
@@ -115,9 +145,15 @@ def main() -> None:
                 arguments.json.write_text(json.dumps(figures, indent=1))
     print("Microseconds of GPU time a step; first calls in seconds.\n")
     print(table(workloads, figures), targets(workloads, figures), sep="\n\n")
-    start_ups = (f"{who} {rows['start_up']['first_call_s']:.2f} s" for who, rows in figures.items() if who != "torch")
+    start_ups = (
+        f"{who} {rows['start_up']['first_call_s']:.2f} s"
+        for who, rows in figures.items()
+        if who != "torch"
+    )
     print("\nOnce a process, on a tiny layer:", ", ".join(start_ups))
-    print("Problems tuned with a warm cache:", max(row["tuned"] for row in figures["warm"].values()))
+    print(
+        "Problems tuned with a warm cache:", max(row["tuned"] for row in figures["warm"].values())
+    )
 
 
 if __name__ == "__main__":

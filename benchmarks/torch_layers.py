@@ -13,7 +13,9 @@ def random_arguments(workload: Workload, device: str = "cuda") -> list[torch.Ten
     """A step's cotangent, input and parameters, channels-first."""
     torch.manual_seed(0)
     shapes = [workload.output_shape, workload.input_shape, *workload.parameter_shapes]
-    return [torch.randn(shape, dtype=getattr(torch, workload.dtype), device=device) for shape in shapes]
+    return [
+        torch.randn(shape, dtype=getattr(torch, workload.dtype), device=device) for shape in shapes
+    ]
 
 
 def as_stored_in_jax(workload: Workload, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -76,7 +78,9 @@ def in_each_layout(workload: Workload) -> list[Callable[[], Any]]:
 
 def expected_results(workload: Workload, device: str = "cuda") -> list[torch.Tensor]:
     """By PyTorch's own kernels, without cuDNN or TF32, in f32 or f64."""
-    wide = [t.float() if t.dtype == torch.bfloat16 else t for t in random_arguments(workload, device)]
+    wide = [
+        t.float() if t.dtype == torch.bfloat16 else t for t in random_arguments(workload, device)
+    ]
     if workload.op == "conv_transpose":
         wide[2] = transposed_weight(wide[2], workload)
     with torch.backends.cudnn.flags(enabled=False):

@@ -69,13 +69,35 @@ class Workload:
     @property
     def floor_us(self) -> float:
         """For each pass, the larger of its memory time and its tensor-core time."""
-        x, y, *parameters = map(math.prod, (self.input_shape, self.output_shape, *self.parameter_shapes))
+        x, y, *parameters = map(
+            math.prod, (self.input_shape, self.output_shape, *self.parameter_shapes)
+        )
         element_us = _ITEM_SIZES[self.dtype] / _BYTES_A_MICROSECOND
         if not parameters:
             return element_us * (2 * (x + y) if self.family == "pool" else 5 * x)
         positions = x // self.channels if self.op == "conv_transpose" else y // self.features
         arithmetic_us = 2 * positions * parameters[0] / _OPERATIONS_A_MICROSECOND[self.dtype]
-        return (3 if self.has_gradients else 1) * max(element_us * (x + y + parameters[0]), arithmetic_us)
+        return (3 if self.has_gradients else 1) * max(
+            element_us * (x + y + parameters[0]), arithmetic_us
+        )
+
+
+# Goes first, to pay what a process pays once: loading cuDNN, and starting XLA's compiler.
+START_UP = Workload(
+    name="start_up",
+    family="dense",
+    op="conv",
+    dtype="bfloat16",
+    layout="channels_last",
+    batch=1,
+    spatial=[8, 8],
+    channels=8,
+    features=8,
+    window=[3, 3],
+    stride=[1, 1],
+    padding=[[1, 1], [1, 1]],
+    dilation=[1, 1],
+)
 
 
 def load_workloads() -> list[Workload]:

@@ -121,10 +121,14 @@ void BindCompiledCode(nb::module_& module) {
   module.def("kernel_key", [](Values values, int architecture) {
     return KernelKey(Attributes(std::move(values)), architecture);
   });
-  module.def("convolution_key", [](Values values) { return ConvolutionKey(Attributes(std::move(values))); });
-  module.def("compile_kernel", [](Values values, int architecture) {
-    KernelCode(Attributes(std::move(values)), architecture);
-  }, WithoutGil());
+  module.def("convolution_key",
+             [](Values values) { return ConvolutionKey(Attributes(std::move(values))); });
+  module.def(
+      "compile_kernel",
+      [](Values values, int architecture) {
+        KernelCode(Attributes(std::move(values)), architecture);
+      },
+      WithoutGil());
   module.def("find_code", [](const std::string& key) -> std::optional<nb::bytes> {
     const auto code = FindCode(key);
     if (!code) return std::nullopt;

@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from skimage import data, io
+from skimage import data
+from skimage.io import imsave
 
 import jax_cudnn_ops as jco
 
@@ -39,7 +40,10 @@ def initial_parameters(width: int) -> Parameters:
     for name, (window, inputs, outputs) in shapes.items():
         scale = (0.1 if name == "last" else 1) / np.sqrt(window * window * inputs)
         kernel = rng.normal(0, scale, (window, window, inputs, outputs))
-        parameters[name] = (jnp.asarray(kernel, "float32"), jnp.asarray(np.zeros(outputs), "float32"))
+        parameters[name] = (
+            jnp.asarray(kernel, "float32"),
+            jnp.asarray(np.zeros(outputs), "float32"),
+        )
     return parameters
 
 
@@ -48,7 +52,11 @@ def denoise(convolutions: Any, dtype: str, parameters: Parameters, noisy: jax.Ar
 
     def layer(name: str, x: jax.Array, stride: int = 1) -> jax.Array:
         kernel, bias = (array.astype(dtype) for array in parameters[name])
-        conv = convolutions.conv_transpose if name.startswith("up") else convolutions.conv_general_dilated
+        conv = (
+            convolutions.conv_transpose
+            if name.startswith("up")
+            else convolutions.conv_general_dilated
+        )
         return conv(x, kernel, (stride, stride), "SAME", dimension_numbers=NHWC) + bias
 
     x, skips = jax.nn.relu(layer("first", (noisy - 0.5).astype(dtype))), []
@@ -66,7 +74,9 @@ def training_step(model: Callable[..., jax.Array], optimiser: Any) -> Callable[.
         parameters, moments = state
         clean = crops.astype("float32") / 255
         noisy = clean + NOISE * jax.random.normal(jax.random.key(number), clean.shape, "float32")
-        loss, gradients = jax.value_and_grad(lambda p: jnp.mean((model(p, noisy) - clean) ** 2))(parameters)
+        loss, gradients = jax.value_and_grad(lambda p: jnp.mean((model(p, noisy) - clean) ** 2))(
+            parameters
+        )
         updates, moments = optimiser.update(gradients, moments)
         return (optax.apply_updates(parameters, updates), moments), loss
 
@@ -101,7 +111,7 @@ def save_comparison(model: Callable[..., jax.Array], parameters: Parameters, pat
     before, after = (-10 * np.log10(np.mean((image - clean) ** 2)) for image in (noisy, denoised))
     picture = np.concatenate([noisy, denoised, clean], axis=1)
     path.parent.mkdir(parents=True, exist_ok=True)
-    io.imsave(path, (255 * picture.clip(0, 1)).round().astype("uint8"))
+    imsave(path, (255 * picture.clip(0, 1)).round().astype("uint8"))
     print(f"PSNR on a new photograph: {before:.1f} dB before, {after:.1f} dB after")
     print(f"Saved noisy, denoised and clean to {path}")
 

@@ -32,11 +32,22 @@ def _info() -> None:
 
 def _list() -> None:
     rows = sorted(
-        (key["label"], choice.route, choice.time_us, choice.summary, key["gpu"], _spell_cudnn(key["cudnn"]))
+        (
+            key["label"],
+            choice.route,
+            choice.time_us,
+            choice.summary,
+            key["gpu"],
+            _spell_cudnn(key["cudnn"]),
+        )
         for key, choice in stored_choices()
     )
     if rows:
-        print(tabulate(rows, ("problem", "route", "time (us)", "choice", "GPU", "cuDNN"), floatfmt=".1f"))
+        print(
+            tabulate(
+                rows, ("problem", "route", "time (us)", "choice", "GPU", "cuDNN"), floatfmt=".1f"
+            )
+        )
     print(f"{len(rows)} entries in {current_options().cache_dir}")
 
 

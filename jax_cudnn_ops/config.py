@@ -4,10 +4,10 @@ import dataclasses
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,7 +50,9 @@ def _truth(value: Any) -> bool:
 
 
 def _byte_count(value: Any) -> int:
-    match = re.fullmatch(r"([\d_]+\.?\d*(?:e\+?\d+)?) *(?:([kmg])(i?))?b?", str(value).strip().lower())
+    match = re.fullmatch(
+        r"([\d_]+\.?\d*(?:e\+?\d+)?) *(?:([kmg])(i?))?b?", str(value).strip().lower()
+    )
     if isinstance(value, bool | np.bool_) or not match:
         raise ValueError("a number of bytes, such as 268435456 or '256 MiB'")
     if isinstance(value, numbers.Integral):

@@ -98,7 +98,9 @@ def _rerouted(call: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array) ->
 
     # These flip the kernel, or adjust sharding types.
     for equation in preparation:
-        values[equation.outvars[0]] = equation.primitive.bind(*operands(equation), **equation.params)
+        values[equation.outvars[0]] = equation.primitive.bind(
+            *operands(equation), **equation.params
+        )
     assert last.primitive is lax.conv_general_dilated_p, last
 
     result: Any = last.outvars[0].aval
@@ -129,7 +131,7 @@ def _working_dtypes(given: Any, wanted: Any) -> tuple[str, str]:
     return wanted.name, wanted.name
 
 
-def _sizes(values: Sequence[Any]) -> Sizes:
+def _sizes(values: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(v if jax.export.is_symbolic_dim(v) else operator.index(v) for v in values)
 
 
@@ -146,11 +148,12 @@ def _recipe(
     feature_group_count: int,
     batch_group_count: int,
     precision: Any,
-    **_: Any,
+    **unused: Any,
 ) -> _Recipe:
     numbers = lax.ConvDimensionNumbers(*map(_sizes, dimension_numbers))
     (_, lhs_features, *lhs_sizes), (_, _, *window), (batch, out_features, *out_sizes) = (
-        _sizes([array.shape[axis] for axis in spec]) for array, spec in zip((lhs, rhs, result), numbers)
+        _sizes([array.shape[axis] for axis in spec])
+        for array, spec in zip((lhs, rhs, result), numbers)
     )
     ones = (1,) * len(window)
     strides, lhs_dilation, dilation = (
@@ -189,8 +192,8 @@ def _recipe(
     if lhs_dilation == ones:
         return _Recipe(problem, numbers, batch_groups, ones, result.dtype.name)
 
-    # lax ties its tensors by out * stride + tap * dilation - low = lhs * lhs_dilation. With the taps
-    # reversed, that makes lhs the output, and out * stride the image, of a strided convolution.
+    # lax ties its tensors by out * stride + tap * dilation - low = lhs * lhs_dilation. With the
+    # taps reversed, that makes lhs the output, and out * stride the image, of a strided one.
     transposed = dataclasses.replace(
         problem,
         kind="input_gradient",

@@ -92,9 +92,13 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> Any:
     """Shardy's way to say that the buffers share their first axis and nothing else."""
     factors = dict(zip("jklmnopq", (aval.shape[1] for aval in (*operands, *results))))
     axes = [f"[i, {factor}]" for factor in factors]
-    sizes = ", ".join(f"{name}={size}" for name, size in {"i": results[0].shape[0], **factors}.items())
+    sizes = ", ".join(
+        f"{name}={size}" for name, size in {"i": results[0].shape[0], **factors}.items()
+    )
     taken, given = ", ".join(axes[: len(operands)]), ", ".join(axes[len(operands) :])
-    return mlir.ir.Attribute.parse(f"#sdy.op_sharding_rule<({taken})->({given}) {{{sizes}}}, custom>")
+    return mlir.ir.Attribute.parse(
+        f"#sdy.op_sharding_rule<({taken})->({given}) {{{sizes}}}, custom>"
+    )
 
 
 def _lowering(ctx: Any, *operands: Any, target: str, attributes: Any, **_: Any) -> Any:

@@ -131,7 +131,11 @@ class Convolution(Windowed):
     """Ties an image, a filter and an output. `kind` says which is computed from the other two."""
 
     # The operands and the result of each kind, as places in (image, filter, output).
-    ROLES: ClassVar = {"forward": (0, 1, 2), "input_gradient": (2, 1, 0), "kernel_gradient": (0, 2, 1)}
+    ROLES: ClassVar = {
+        "forward": (0, 1, 2),
+        "input_gradient": (2, 1, 0),
+        "kernel_gradient": (0, 2, 1),
+    }
 
     features: int
     groups: int

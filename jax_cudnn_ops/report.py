@@ -65,7 +65,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     rows = []
     for equation in _calls(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr):
         mesh = equation.outvars[0].aval.sharding.mesh
-        shares = math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
+        shares = math.prod(
+            size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes
+        )
         count = len(devices) if mesh.empty else shares
         rows.append(_row(equation.params["problem"], equation.params["options"], count, platform))
     return Report(rows)

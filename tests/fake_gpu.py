@@ -34,13 +34,18 @@ class FakeGpu:
         monkeypatch.setattr(race, "Bench", self._bench)
 
     def _rank(self, ordinal, attributes, exhaustive):
-        return [types.SimpleNamespace(id=i, knobs=[], compiles_at_run_time=False) for i in range(len(self.engines))]
+        return [
+            types.SimpleNamespace(id=i, knobs=[], compiles_at_run_time=False)
+            for i in range(len(self.engines))
+        ]
 
     def _plan(self, ordinal, family, attributes):
         engine = self.engines[attributes["engine"]]
         if not engine.builds:
             raise jco.CudnnError("not supported")
-        return types.SimpleNamespace(**vars(engine), id=attributes["engine"], batch=attributes["image"][0])
+        return types.SimpleNamespace(
+            **vars(engine), id=attributes["engine"], batch=attributes["image"][0]
+        )
 
     def _bench(self, problem, gpu, options):
         if not self.has_room:

@@ -150,7 +150,9 @@ def test_int8_sums_are_exact_beyond_what_f32_counts(channels, selection):
 )
 def test_other_types_give_laxs_results(dtype, preferred):
     rng = np.random.default_rng(0)
-    lhs, rhs = (rng.integers(0, 2 if dtype == "bool" else 12, shape) for shape in ((2, 2, 9), (3, 2, 2)))
+    lhs, rhs = (
+        rng.integers(0, 2 if dtype == "bool" else 12, shape) for shape in ((2, 2, 9), (3, 2, 2))
+    )
     lhs, rhs = (lhs * (1 + 2j) if "complex" in dtype else lhs).astype(dtype), rhs.astype(dtype)
     arguments = {"window_strides": (2,), "padding": [(1, 2)], "preferred_element_type": preferred}
     with jax.default_device(jax.devices("cpu")[0]):
@@ -219,9 +221,15 @@ def test_lists_numpy_integers_and_lower_case_name_the_same_problem():
 
 def test_lhs_dilation_is_an_input_gradient():
     (row,) = jco.explain(
-        lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"), np.ones((1, 5, 5, 4)), np.ones((4, 4, 4, 2))
+        lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"),
+        np.ones((1, 5, 5, 4)),
+        np.ones((4, 4, 4, 2)),
     )
-    assert (row.op, row.problem.stride, row.problem.image) == ("conv_input_gradient", (2, 2), (10, 10))
+    assert (row.op, row.problem.stride, row.problem.image) == (
+        "conv_input_gradient",
+        (2, 2),
+        (10, 10),
+    )
 
 
 def test_default_matmul_precision_is_followed():
@@ -241,7 +249,10 @@ def test_flax_linen_layers_take_it():
         return jnp.sum(layer.apply(params, x) ** 2)
 
     rng = np.random.default_rng(0)
-    x, params = normal(rng, (2, 9, 9, 4)), {"kernel": normal(rng, (3, 3, 2, 8)), "bias": normal(rng, 8)}
+    x, params = (
+        normal(rng, (2, 9, 9, 4)),
+        {"kernel": normal(rng, (3, 3, 2, 8)), "bias": normal(rng, 8)},
+    )
     ours, theirs = (jax.grad(functools.partial(loss, m.conv_general_dilated)) for m in (jco, lax))
     assert_close(run(ours, {"params": params}, x), in_float64_on_cpu(theirs, {"params": params}, x))
 

@@ -14,14 +14,18 @@ ROOT = Path(__file__).parent.parent
 
 
 def example(name, tmp_path, *arguments):
-    program = f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')"
+    program = (
+        f"import runpy; runpy.run_path({str(ROOT / 'examples' / name)!r}, run_name='__main__')"
+    )
     return python(program, *arguments, JAX_CUDNN_OPS_CACHE_DIR=tmp_path, JAX_CUDNN_OPS_STRICT=1)
 
 
 def test_the_unet_learns_to_denoise(tmp_path):
     printed = example("denoise.py", tmp_path, "--steps", 100, "--output", tmp_path / "picture.png")
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", printed)]
-    before, after = map(float, re.search(r"([\d.]+) dB before, ([\d.]+) dB after", printed).groups())
+    before, after = map(
+        float, re.search(r"([\d.]+) dB before, ([\d.]+) dB after", printed).groups()
+    )
     assert losses[-1] < losses[0] / 2
     assert after > before + 3
     assert io.imread(tmp_path / "picture.png").shape == (296, 3 * 448, 3)
@@ -47,7 +51,10 @@ def test_the_benchmarks_three_contenders_compute_the_same(number, monkeypatch):
     sizes = {"channels": 4, "features": 4 * bool(full.features), "groups": min(full.groups, 2)}
     workload = dataclasses.replace(full, batch=1, spatial=spatial, dtype="float64", **sizes)
     arguments, expected = (
-        [tensor.numpy() for tensor in torch_layers.as_stored_in_jax(workload, tensors(workload, "cpu"))]
+        [
+            tensor.numpy()
+            for tensor in torch_layers.as_stored_in_jax(workload, tensors(workload, "cpu"))
+        ]
         for tensors in (torch_layers.random_arguments, torch_layers.expected_results)
     )
     with jax.default_device(jax.devices("cpu")[0]):

@@ -52,7 +52,10 @@ def lax_conv(x, w):
 
 
 def test_a_second_process_tunes_and_compiles_nothing(tmp_path):
-    settings = {"JAX_CUDNN_OPS_CACHE_DIR": tmp_path / "ours", "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax"}
+    settings = {
+        "JAX_CUDNN_OPS_CACHE_DIR": tmp_path / "ours",
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax",
+    }
     settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = 0
     first = json.loads(python(STEP, **settings))
     files = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
@@ -60,7 +63,9 @@ def test_a_second_process_tunes_and_compiles_nothing(tmp_path):
     assert (first[:2], second[:2]) == ([0, 8], [8, 0])
     assert min(first[2], second[2]) >= 8
     np.testing.assert_allclose(second[4], first[4], rtol=1e-2)
-    assert files == {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+    assert files == {
+        path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()
+    }
 
 
 def test_deterministic_gives_the_same_bits_in_every_process():
@@ -90,13 +95,14 @@ def test_tuning_with_the_pool_nearly_full():
     program = """
         import jax, jax.numpy as jnp, jax_cudnn_ops as jco
         stats = jax.devices()[0].memory_stats
-        x, w = jnp.ones((48, 128, 128, 32), "bfloat16"), jnp.ones((32, 32, 3, 3), "bfloat16")
+        x, w = jnp.ones((192, 128, 128, 32), "bfloat16"), jnp.ones((32, 32, 3, 3), "bfloat16")
         room = stats()["bytes_limit"] - stats()["bytes_in_use"]
         model = jnp.zeros(room - 2 * x.nbytes, "uint8").block_until_ready()
         layer = lambda x, w: jco.nn.conv(x, w, channels_last=True)
-        print(jco.explain(layer, x, w)[0].reason, jax.jit(layer)(x, w)[0, 0, 0, 0], jco.cache_info().entries)
+        (row,) = jco.explain(layer, x, w)
+        print(row.reason, jax.jit(layer)(x, w)[0, 0, 0, 0], jco.cache_info().entries)
     """
-    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.02}
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.05}
     printed = python(program, **pool, JAX_CUDNN_OPS_CACHE_DIR="none")
     assert printed.startswith("heuristic (no memory free for timing)")
     assert printed.endswith(" 288 0\n")
@@ -125,10 +131,17 @@ def test_calls_replay_inside_a_cuda_graph():
             x = jnp.tanh(conv(x, w))
         return x
 
-    options = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
-    step = jax.jit(lambda x, w: chain(lambda x, w: nn.conv(x, w, padding=1), x, w), compiler_options=options)
+    options = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL",
+        "xla_gpu_graph_min_graph_size": 1,
+    }
+    step = jax.jit(
+        lambda x, w: chain(lambda x, w: nn.conv(x, w, padding=1), x, w), compiler_options=options
+    )
     x, w = jnp.asarray(X), jnp.asarray(W[:3] / 4)
-    expected = in_float64_on_cpu(lambda x, w: chain(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), x, w), x, w)
+    expected = in_float64_on_cpu(
+        lambda x, w: chain(lambda x, w: lax.conv(x, w, (1, 1), "SAME"), x, w), x, w
+    )
     before = extension.execution_count()
     for _ in range(20):
         assert_close(np.asarray(step(x, w)), expected)
@@ -140,8 +153,12 @@ def test_calls_replay_inside_a_cuda_graph():
 def test_a_device_runs_several_unaligned_slices(slicing, dtype, monkeypatch):
     monkeypatch.setattr(core, "slicing_for", lambda *_: slicing)
     arrays = [array.astype(jnp.dtype(dtype)) for array in (DY, X, W)]
-    assert_close(run(with_gradients(nn.conv), *arrays), in_float64_on_cpu(with_gradients(lax_conv), *arrays))
-    np.testing.assert_array_equal(run(lambda x: nn.max_pool(x, 3), arrays[1]), arrays[1].reshape(6, 3, 3, 3, 3, 3).max((3, 5)))
+    assert_close(
+        run(with_gradients(nn.conv), *arrays), in_float64_on_cpu(with_gradients(lax_conv), *arrays)
+    )
+    np.testing.assert_array_equal(
+        run(lambda x: nn.max_pool(x, 3), arrays[1]), arrays[1].reshape(6, 3, 3, 3, 3, 3).max((3, 5))
+    )
 
 
 def with_settings(monkeypatch, **settings):
@@ -161,12 +178,23 @@ def test_a_program_lowered_without_a_gpu_runs_on_one(monkeypatch):
     monkeypatch.setattr(selection, "local_gpu", lambda: None)
     actual = run(with_gradients(nn.conv), DY, X, W)
     assert_close(actual, in_float64_on_cpu(with_gradients(lax_conv), DY, X, W))
+    x, w = (np.full(array.shape, 127, "int8") for array in (X, W))
+    sums = run(
+        lambda x, w: jco.conv_general_dilated(
+            x, w, (1, 1), "VALID", preferred_element_type="int32"
+        ),
+        x,
+        w,
+    )
+    np.testing.assert_array_equal(sums, 27 * 127**2)
     assert_close(run(lambda x: nn.avg_pool(x, 3), X), X.reshape(6, 3, 3, 3, 3, 3).mean((3, 5)))
 
 
 def test_a_handlers_error_names_the_problem(monkeypatch):
     with_settings(monkeypatch, stride=[0, 0])
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"BAD_PARAM.*conv float64 6x3x9x9 -> 6x5x7x7 window=3x3"):
+    with pytest.raises(
+        jax.errors.JaxRuntimeError, match=r"BAD_PARAM.*conv float64 6x3x9x9 -> 6x5x7x7 window=3x3"
+    ):
         run(lambda x, w: nn.conv(x, w), X, W)
 
 

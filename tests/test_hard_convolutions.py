@@ -1,13 +1,24 @@
 """Inputs on which other cuDNN wrappers, or XLA, have gone wrong."""
 
 import functools
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import FLOATS, NHWC, ON_GPU, assert_close, in_float64_on_cpu, normal, run, with_gradients
+from support import (
+    FLOATS,
+    NHWC,
+    ON_GPU,
+    assert_close,
+    in_float64_on_cpu,
+    normal,
+    python,
+    run,
+    with_gradients,
+)
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
@@ -22,9 +33,13 @@ every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
 NWC = ("NWC", "WIO", "NWC")
 
 
-def check(lhs_shape, rhs_shape, strides, padding, dtype="float64", served=True, route="auto", **more):
+def check(
+    lhs_shape, rhs_shape, strides, padding, dtype="float64", served=True, route="auto", **more
+):
     ours, theirs = (
-        functools.partial(module.conv_general_dilated, window_strides=strides, padding=padding, **more)
+        functools.partial(
+            module.conv_general_dilated, window_strides=strides, padding=padding, **more
+        )
         for module in (jco, lax)
     )
     rng = np.random.default_rng(0)
@@ -43,7 +58,9 @@ def test_float64_is_accurate(route):
 def test_highest_precision_does_not_use_tf32(route):
     x = np.outer(np.arange(1, 32), np.arange(1, 68))[None].astype("float32")
     w = np.tile(np.float32([-1, 0, 1]), (1, 31, 1))
-    conv = functools.partial(jco.conv_general_dilated, window_strides=(1,), padding="VALID", precision="highest")
+    conv = functools.partial(
+        jco.conv_general_dilated, window_strides=(1,), padding="VALID", precision="highest"
+    )
     result = run(conv, x, w, served=route != "reference", route=route)
     np.testing.assert_array_equal(result, np.full((1, 1, 65), 992))
 
@@ -59,7 +76,10 @@ def test_no_transform_engine_blurs_an_exact_zero(route, selection):
 def test_float16_accumulates_in_float32(route):
     rng = np.random.default_rng(0)
     # Sums of these are exact in f32, and far from it in f16.
-    x, w = (rng.integers(0, 24, shape).astype("float16") for shape in ((1, 64, 5, 7, 13), (64, 64, 3, 1, 1)))
+    x, w = (
+        rng.integers(0, 24, shape).astype("float16")
+        for shape in ((1, 64, 5, 7, 13), (64, 64, 3, 1, 1))
+    )
     arguments = {"window_strides": (1, 1, 1), "padding": [(1, 1), (0, 0), (0, 0)]}
     ours = functools.partial(jco.conv_general_dilated, **arguments)
     expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), x, w)
@@ -70,8 +90,14 @@ def test_float16_accumulates_in_float32(route):
 @every_route
 def test_wider_output_type_keeps_narrow_gradients(route):
     rng = np.random.default_rng(0)
-    arrays = normal(rng, (1, 5, 6), "float32"), normal(rng, (1, 4, 8), "bfloat16"), normal(rng, (5, 4, 3), "bfloat16")
-    ours = with_gradients(lambda x, w: jco.conv_general_dilated(x, w, (1,), "VALID", preferred_element_type="float32"))
+    arrays = (
+        normal(rng, (1, 5, 6), "float32"),
+        normal(rng, (1, 4, 8), "bfloat16"),
+        normal(rng, (5, 4, 3), "bfloat16"),
+    )
+    ours = with_gradients(
+        lambda x, w: jco.conv_general_dilated(x, w, (1,), "VALID", preferred_element_type="float32")
+    )
     theirs = with_gradients(lambda x, w: lax.conv_general_dilated(x, w, (1,), "VALID"))
     actual = run(ours, *arrays, served=route != "reference", route=route)
     assert [array.dtype.name for array in actual] == ["float32", "bfloat16", "bfloat16"]
@@ -79,7 +105,9 @@ def test_wider_output_type_keeps_narrow_gradients(route):
 
 
 @every_route
-@pytest.mark.parametrize(("groups", "expected"), [(1, [-64516, 0, 508, 65024]), (2, [-32258, 0, 254, 32512])])
+@pytest.mark.parametrize(
+    ("groups", "expected"), [(1, [-64516, 0, 508, 65024]), (2, [-32258, 0, 254, 32512])]
+)
 def test_int8_with_int32_output(route, groups, expected):
     x = np.full((1, 4, 1, 1), -127, "int8")
     w = np.repeat(np.int8([127, 0, -1, -128]), 4 // groups).reshape(4, -1, 1, 1)
@@ -97,7 +125,11 @@ def test_int8_with_int32_output(route, groups, expected):
 def relu_of_nan(dtype, bias, **options):
     x = jnp.ones((32, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
     layer = functools.partial(nn.conv, padding=1, activation="relu", channels_last=True)
-    arrays = x, jnp.ones((64, 64, 3, 3), dtype), jnp.ones(64, dtype).at[7].set(np.nan) if bias else None
+    arrays = (
+        x,
+        jnp.ones((64, 64, 3, 3), dtype),
+        jnp.ones(64, dtype).at[7].set(np.nan) if bias else None,
+    )
     expected = np.zeros(x.shape, bool)
     expected[..., 7] = bias
     expected[1, 4:7, 4:7] = True
@@ -142,7 +174,14 @@ def test_empty_operands():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize(
     ("n", "c", "size", "o", "k"),
-    [(2, 8, 6, 8, 1), (2, 1, 6, 8, 3), (2, 8, 6, 1, 3), (1, 8, 6, 8, 3), (4, 8, 1, 8, 1), (1, 1, 1, 1, 1)],
+    [
+        (2, 8, 6, 8, 1),
+        (2, 1, 6, 8, 3),
+        (2, 8, 6, 1, 3),
+        (1, 8, 6, 8, 3),
+        (4, 8, 1, 8, 1),
+        (1, 1, 1, 1, 1),
+    ],
 )
 def test_axes_of_size_one(n, c, size, o, k, dtype, channels_last):
     if channels_last:
@@ -165,7 +204,16 @@ def test_stride_with_dilation():
 @every_route
 @pytest.mark.parametrize("padding", [(-2, 2), (2, -2), (-3, -4), (7, 9), (0, 1)])
 def test_awkward_padding(padding, route):
-    check((2, 18, 24), (2, 24, 5), (2,), [padding], "float32", route=route, dimension_numbers=NWC, precision="highest")
+    check(
+        (2, 18, 24),
+        (2, 24, 5),
+        (2,),
+        [padding],
+        "float32",
+        route=route,
+        dimension_numbers=NWC,
+        precision="highest",
+    )
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -176,7 +224,10 @@ def test_ranks_that_cudnn_lacks(rank):
 def test_complex_gradients():
     rng = np.random.default_rng(0)
     arrays = [normal(rng, s) + 1j * normal(rng, s) for s in ((2, 5, 4), (2, 3, 7), (5, 3, 2))]
-    ours, theirs = (with_gradients(lambda x, w, m=m: m.conv_general_dilated(x, w, (2,), "SAME")) for m in (jco, lax))
+    ours, theirs = (
+        with_gradients(lambda x, w, m=m: m.conv_general_dilated(x, w, (2,), "SAME"))
+        for m in (jco, lax)
+    )
     with jax.default_device(jax.devices("cpu")[0]):
         expected = theirs(*arrays)
     for got, wanted in zip(ours(*arrays), expected, strict=True):
@@ -194,10 +245,11 @@ def last_sample_alone(layer, shape, *weights, **options):
     assert_close(run(last, x, **options), run(last, x[-1:], **options))
 
 
-@pytest.mark.gpu
-def test_only_the_output_exceeds_2_to_the_31_elements():
+def only_the_output_exceeds_2_to_the_31_elements():
     w = normal(np.random.default_rng(0), (64, 3, 3, 3), "bfloat16")
-    last_sample_alone(functools.partial(nn.conv, padding=1), (1024, 3, 224, 224), w, selection="heuristic")
+    last_sample_alone(
+        functools.partial(nn.conv, padding=1), (1024, 3, 224, 224), w, selection="heuristic"
+    )
 
 
 @pytest.mark.gpu
@@ -213,8 +265,7 @@ def test_batch_above_65535(route, selection):
     last_sample_alone(nn.log_softmax, shape, 1, **options)
 
 
-@pytest.mark.gpu
-def test_large_channels_first_volume():
+def large_channels_first_volume():
     w = normal(np.random.default_rng(0), (16, 16, 1, 3, 3), "bfloat16")
 
     def last_plane(w):
@@ -226,9 +277,29 @@ def test_large_channels_first_volume():
     assert_close(actual, in_float64_on_cpu(lambda x, w: lax.conv(x, w, (1, 1, 1), "VALID"), x, w))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case", [only_the_output_exceeds_2_to_the_31_elements, large_channels_first_volume]
+)
+def test_huge_tensors(case):
+    # In a process of its own, which gives its tens of gigabytes back to the other workers.
+    program = (
+        f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as t; t.{case.__name__}()"
+    )
+    python(
+        program,
+        Path(__file__).parent,
+        XLA_PYTHON_CLIENT_ALLOCATOR="platform",
+        JAX_CUDNN_OPS_CACHE_DIR="none",
+    )
+
+
 @pytest.mark.parametrize("limit", [2**30, 2**20, 0])
 def test_workspace_stays_within_the_limit(limit):
-    x, w = jax.ShapeDtypeStruct((1024, 1, 1024, 1024), "float16"), jax.ShapeDtypeStruct((1, 1, 1, 1), "float16")
+    x, w = (
+        jax.ShapeDtypeStruct((1024, 1, 1024, 1024), "float16"),
+        jax.ShapeDtypeStruct((1, 1, 1, 1), "float16"),
+    )
     with jco.options(deterministic=True, workspace_limit=limit, strict=True):
         lowered = jax.jit(nn.conv_transpose).trace(x, w).lower(lowering_platforms=("cuda",))
     declared = int(lowered.as_text().split("workspace = ")[1].split()[0])

@@ -15,10 +15,10 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.routes import kernel_pooling, kernel_softmax, reference
 from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
+from jax_cudnn_ops.routes import kernel_pooling, kernel_softmax, reference
 from jax_cudnn_ops.routes.reference.pooling import positions_of
+from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 # One thread then strides over all the work.
 HOST = """
@@ -58,16 +58,27 @@ def check_on_host(route, problem, operands, rng, folder):
     settings = pick(rng, *route.candidates(problem, Options(), None))
     attributes = route.call(problem, Options(), settings).attributes
     library = folder / f"{problem.kind}.so"
-    flags = ["-std=c++17", "-w", "-shared", "-fPIC", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+    flags = [
+        "-std=c++17",
+        "-w",
+        "-shared",
+        "-fPIC",
+        "-fsanitize=alignment",
+        "-fsanitize-undefined-trap-on-error",
+    ]
     source = HOST + extension.kernel_source(attributes)
-    subprocess.run(["g++", *flags, "-xc++", "-", "-o", library], input=source, text=True, check=True)
+    subprocess.run(
+        ["g++", *flags, "-xc++", "-", "-o", library], input=source, text=True, check=True
+    )
 
     def stored(array):
         return np.array(np.moveaxis(array, 1, -1) if problem.channels_last else array, order="C")
 
     expected = reference.run(problem, *map(jnp.asarray, operands))
     buffers = [*map(stored, operands), *(np.full_like(stored(result), 77) for result in expected)]
-    getattr(ctypes.CDLL(str(library)), attributes["kernel"])(*(ctypes.c_void_p(b.ctypes.data) for b in buffers))
+    getattr(ctypes.CDLL(str(library)), attributes["kernel"])(
+        *(ctypes.c_void_p(b.ctypes.data) for b in buffers)
+    )
     for got, wanted in zip(buffers[len(operands) :], expected, strict=True):
         got = np.moveaxis(got, -1, 1) if problem.channels_last else got
         if got.dtype == problem.dtype:
@@ -85,7 +96,11 @@ def test_pooling_kernel_on_the_host(seed, tmp_path):
         return [pick(rng, *choices) for _ in range(rank)]
 
     shape = (2, pick(rng, 1, 3, 4, 16), *sizes(8, 9, 12))
-    geometry = (sizes(1, 2, 3, 4), sizes(1, 1, 2, 2, 3, 7), list(zip(sizes(0, 1, 1, 5), sizes(0, 1, 4))))
+    geometry = (
+        sizes(1, 2, 3, 4),
+        sizes(1, 1, 2, 2, 3, 7),
+        list(zip(sizes(0, 1, 1, 5), sizes(0, 1, 4))),
+    )
     x, ceil_mode = np.round(2 * normal(rng, shape)).astype(jnp.dtype(dtype)), pick(rng, False, True)
     layer = pick(
         rng,
@@ -100,9 +115,15 @@ def test_pooling_kernel_on_the_host(seed, tmp_path):
     if problem.mode == "max":
         special = np.where(x == 1, np.nan, np.where(x < 0, -np.inf, x)).astype(x.dtype)
         taps = reference.run(dataclasses.replace(problem, kind="argmax"), jnp.asarray(x))[1:]
-        cases = {"forward": [special], "argmax": [special], "tangent": [*taps, normal(rng, shape, dtype)]}
+        cases = {
+            "forward": [special],
+            "argmax": [special],
+            "tangent": [*taps, normal(rng, shape, dtype)],
+        }
     for kind, operands in (cases | {"gradient": [*taps, dy]}).items():
-        check_on_host(kernel_pooling.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng, tmp_path)
+        check_on_host(
+            kernel_pooling.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng, tmp_path
+        )
 
 
 @pytest.mark.parametrize("layer", [nn.softmax, nn.log_softmax])
@@ -118,9 +139,17 @@ def test_softmax_kernel_on_the_host(layer, inner, tmp_path):
 
 def calls(dtype):
     x = jnp.zeros((2, 8, 8, 32), dtype)
-    pools = [problem_of(lambda: nn.max_pool(x, 3, 2, 1, channels_last=True), kind=kind) for kind in ("forward", "argmax", "tangent", "gradient")]
-    pools += [problem_of(lambda: nn.adaptive_avg_pool(x, 3), kind=kind) for kind in ("forward", "gradient")]
-    softmaxes = [problem_of(lambda: nn.softmax(x, 1), kind=kind) for kind in ("forward", "gradient")]
+    pools = [
+        problem_of(lambda: nn.max_pool(x, 3, 2, 1, channels_last=True), kind=kind)
+        for kind in ("forward", "argmax", "tangent", "gradient")
+    ]
+    pools += [
+        problem_of(lambda: nn.adaptive_avg_pool(x, 3), kind=kind)
+        for kind in ("forward", "gradient")
+    ]
+    softmaxes = [
+        problem_of(lambda: nn.softmax(x, 1), kind=kind) for kind in ("forward", "gradient")
+    ]
     for route, problems in ((kernel_pooling.ROUTE, pools), (kernel_softmax.ROUTE, softmaxes)):
         for problem in problems:
             yield route.call(problem, Options(), route.candidates(problem, Options(), None)[0])
@@ -129,7 +158,14 @@ def calls(dtype):
 @pytest.mark.usefixtures("_nvrtc")
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    [(75, "bfloat16"), (80, "float16"), (86, "float32"), (90, "bfloat16"), (100, "float64"), (120, "float16")],
+    [
+        (75, "bfloat16"),
+        (80, "float16"),
+        (86, "float32"),
+        (90, "bfloat16"),
+        (100, "float64"),
+        (120, "float16"),
+    ],
 )
 def test_every_kernel_compiles(architecture, dtype):
     helpers = [{"kernel": name, "ELEMENT": dtype} for name in ("fill", "compare")]

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import NHWC, ON_GPU, assert_close, cuda_text, in_float64_on_cpu, normal, with_gradients
+from support import (
+    NHWC,
+    ON_GPU,
+    assert_close,
+    cuda_text,
+    in_float64_on_cpu,
+    normal,
+    python,
+    with_gradients,
+)
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
@@ -28,7 +37,13 @@ def test_each_pass_is_one_call_with_the_true_geometry():
     kinds = sorted(re.search(r'kind = "(\w+)"', call)[1] for call in calls)
     assert kinds == ["forward", "input_gradient", "kernel_gradient"]
     for call in calls:
-        for attribute in ("low = dense<0>", "high = dense<1>", "stride = dense<2>", 'num_batch_dims = "1"', "sdy.sharding_rule"):
+        for attribute in (
+            "low = dense<0>",
+            "high = dense<1>",
+            "stride = dense<2>",
+            'num_batch_dims = "1"',
+            "sdy.sharding_rule",
+        ):
             assert attribute in call
     assert "stablehlo.pad" not in text
 
@@ -41,7 +56,9 @@ def test_a_transposed_convolution_writes_no_zeros():
 
 def test_a_bias_and_relu_join_the_call():
     with jco.options(selection="heuristic"):
-        text = cuda_text(lambda x: nn.conv(x, W.T, X[0, 0, 0], activation="relu", channels_last=True), X)
+        text = cuda_text(
+            lambda x: nn.conv(x, W.T, X[0, 0, 0], activation="relu", channels_last=True), X
+        )
     assert re.search(r'activation = "relu".*bias = 1', text)
     assert "stablehlo.add" not in text
 
@@ -71,7 +88,13 @@ def test_strict_raises_where_only_the_reference_accepts(layer, route, reason):
 
 @pytest.mark.parametrize(
     ("batch", "devices", "expected"),
-    [(8, 1, Slicing(1, 1)), (12, 8, Slicing(4, 1)), (2048, 1, Slicing(1, 2)), (6144, 2, Slicing(2, 2)), (2053, 1, Slicing(1, 2053))],
+    [
+        (8, 1, Slicing(1, 1)),
+        (12, 8, Slicing(4, 1)),
+        (2048, 1, Slicing(1, 2)),
+        (6144, 2, Slicing(2, 2)),
+        (2053, 1, Slicing(1, 2053)),
+    ],
 )
 def test_batches_are_sliced_for_devices_and_for_32_bit_indices(batch, devices, expected):
     with jco.options(route="reference"):
@@ -87,7 +110,9 @@ def test_explain_lists_every_call_wherever_it_is():
 
     report = jco.explain(model, X, W)
     routes = ["cudnn", "cudnn", "reference", "kernel"] if ON_GPU else ["reference"] * 4
-    assert [(row.op, row.route) for row in report] == list(zip(["conv", "conv", "relu", "max_pool"], routes))
+    assert [(row.op, row.route) for row in report] == list(
+        zip(["conv", "conv", "relu", "max_pool"], routes)
+    )
     assert [row.time_us is None for row in report] == [route == "reference" for route in routes]
     assert re.search(r"conv +float32 4x8x8x8 -> 4x8x4x4 window=3x3 stride=2x2", str(report))
 
@@ -96,7 +121,9 @@ def test_an_exported_program_runs_on_either_platform():
     rng = np.random.default_rng(0)
     x, w = normal(rng, X.shape), normal(rng, W.shape)
     export = jax.export.export(
-        jax.jit(lambda x, w: strided(jco, x, w)), platforms=("cpu", "cuda"), disabled_checks=jco.export_checks()
+        jax.jit(lambda x, w: strided(jco, x, w)),
+        platforms=("cpu", "cuda"),
+        disabled_checks=jco.export_checks(),
     )
     exported = export(x, w)
     assert "jax_cudnn_ops_convolution_v1" in exported.mlir_module()
@@ -106,7 +133,9 @@ def test_an_exported_program_runs_on_either_platform():
 @pytest.mark.parametrize("shape", ["n, 8, 8, 8", "n, 2 * h, w, 8"])
 def test_symbolic_shapes_take_the_reference(shape):
     def model(module):
-        return lambda x: module.conv_transpose(strided(module, x, W), W, (2, 2), "SAME", precision="highest")
+        return lambda x: module.conv_transpose(
+            strided(module, x, W), W, (2, 2), "SAME", precision="highest"
+        )
 
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), "float32")
     exported = jax.export.export(jax.jit(model(jco)), platforms=("cpu", "cuda"))(symbolic)
@@ -120,3 +149,22 @@ def test_layers_take_a_symbolic_batch():
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 8"), "float32")
     exported = jax.export.export(jax.jit(model), platforms=("cpu", "cuda"))(symbolic)
     np.testing.assert_allclose(exported.call(X), np.full((4, 8, 3, 3), 1 / 8))
+
+
+def test_this_xla_accepts_the_handlers_and_their_attributes():
+    # Registered for the CPU, a handler gets as far as asking for its CUDA stream.
+    program = """
+        import jax, numpy as np
+        from jax.interpreters import mlir
+        from jax_cudnn_ops import ffi, nn
+        from jax_cudnn_ops.primitives import core, same_shape
+        jax.devices()
+        jax.ffi.register_ffi_type("state", ffi.extension.state_type())
+        jax.ffi.register_ffi_target(ffi.target_name("lrn"), ffi.extension.handlers()["lrn"])
+        mlir.register_lowering(same_shape.function_p, core._lower_for_cuda, platform="cpu")
+        try:
+            nn.local_response_norm(np.ones((2, 3, 5)), 3).block_until_ready()
+        except jax.errors.JaxRuntimeError as error:
+            print(error)
+    """
+    assert "Failed to get platform stream" in python(program, JAX_PLATFORMS="cpu")

@@ -84,8 +84,14 @@ def test_conv(seed, route):
 
     def ours(*values):
         given = dict(zip(arrays, values))
-        extras = {"activation": activation, "residual": given.get("residual"), "precision": "highest"}
-        return nn.conv(*values[:2], given.get("bias"), *geometry, **extras, channels_last=channels_last)
+        extras = {
+            "activation": activation,
+            "residual": given.get("residual"),
+            "precision": "highest",
+        }
+        return nn.conv(
+            *values[:2], given.get("bias"), *geometry, **extras, channels_last=channels_last
+        )
 
     moved = [at for at, name in enumerate(arrays) if channels_last and name in ("x", "residual")]
     check(rng, ours, theirs, list(arrays.values()), route, True, moved)
@@ -99,14 +105,19 @@ def test_conv_transpose(seed, route):
     stride, channels_last = sizes(rng, rank, 1, 2, 3), pick(rng, False, True)
     extra = tuple(int(rng.integers(step)) for step in stride)
     geometry = (stride, sizes(rng, rank, 0, 1, 2), extra, groups, sizes(rng, rank, 1, 1, 2))
-    shapes = [(3, inputs, *sizes(rng, rank, 5, 6)), (inputs, outputs, *sizes(rng, rank, 1, 2, 3, 4))]
+    shapes = [
+        (3, inputs, *sizes(rng, rank, 5, 6)),
+        (inputs, outputs, *sizes(rng, rank, 1, 2, 3, 4)),
+    ]
     arrays = [normal(rng, shape, dtype) for shape in shapes + pick(rng, [], [outputs * groups])]
 
     def theirs(x, w, bias=None):
         return getattr(F, f"conv_transpose{rank}d")(x, w, bias, *geometry)
 
     def ours(x, w, bias=None):
-        return nn.conv_transpose(x, w, bias, *geometry, precision="highest", channels_last=channels_last)
+        return nn.conv_transpose(
+            x, w, bias, *geometry, precision="highest", channels_last=channels_last
+        )
 
     check(rng, ours, theirs, arrays, route, True, [0] * channels_last)
 
@@ -131,18 +142,32 @@ def check_pool(rng, name, x, arguments, route, served):
 
     def theirs(x):
         if x.ndim == 3 and name == "avg_pool":  # PyTorch's 1-D form has no divisor_override.
-            lifted = [(n, *np.ravel(a)) for n, a in zip((1, 1, 0), (arguments[0], arguments[1] or arguments[0], arguments[2]))]
+            lifted = [
+                (n, *np.ravel(a))
+                for n, a in zip(
+                    (1, 1, 0), (arguments[0], arguments[1] or arguments[0], arguments[2])
+                )
+            ]
             return F.avg_pool2d(x[:, :, None], *lifted, *arguments[3:])[:, :, 0]
         return getattr(F, f"{name}{x.ndim - 2}d")(x, *arguments)
 
     check(rng, ours, theirs, [x], route, served, [0] * channels_last)
     if "max" in name:
         expected = getattr(F, f"{name}{x.ndim - 2}d")(tensor(x), *arguments, return_indices=True)
-        indexed = functools.partial(getattr(nn, name), return_indices=True, channels_last=channels_last)
-        actual = run(lambda x: indexed(x, *arguments), to_last(x, channels_last), served=route == "auto", route=route)
+        indexed = functools.partial(
+            getattr(nn, name), return_indices=True, channels_last=channels_last
+        )
+        actual = run(
+            lambda x: indexed(x, *arguments),
+            to_last(x, channels_last),
+            served=route == "auto",
+            route=route,
+        )
         assert actual[1].dtype == np.int32
         for got, wanted in zip(actual, expected, strict=True):
-            np.testing.assert_array_equal(got.astype("float64"), to_last(wanted.detach().numpy(), channels_last))
+            np.testing.assert_array_equal(
+                got.astype("float64"), to_last(wanted.detach().numpy(), channels_last)
+            )
 
 
 @seeded(28)
@@ -187,7 +212,9 @@ def test_max_unpool(seed):
     rng = np.random.default_rng([5, seed])
     rank, channels_last = pick(rng, 1, 2, 3), pick(rng, False, True)
     image, (window, stride, padding) = random_image(rng, rank), random_window(rng, rank)
-    pooled, indices = getattr(F, f"max_pool{rank}d")(tensor(image), window, stride, padding, return_indices=True)
+    pooled, indices = getattr(F, f"max_pool{rank}d")(
+        tensor(image), window, stride, padding, return_indices=True
+    )
     size = pick(rng, image.shape[2:], image.shape)
 
     def theirs(x):
@@ -198,7 +225,15 @@ def test_max_unpool(seed):
         at = to_last(indices.numpy(), channels_last)
         return nn.max_unpool(x, at, window, stride, padding, given, channels_last=channels_last)
 
-    check(rng, ours, theirs, [pooled.detach().numpy().astype(image.dtype)], ROUTES[seed % 3], False, [0] * channels_last)
+    check(
+        rng,
+        ours,
+        theirs,
+        [pooled.detach().numpy().astype(image.dtype)],
+        ROUTES[seed % 3],
+        False,
+        [0] * channels_last,
+    )
 
 
 @seeded(14)
@@ -225,7 +260,10 @@ def test_softmax(name, seed, route):
     shape = sizes(rng, pick(rng, 1, 2, 3, 4), 2, 3, 8, 21, 36)
     axis = int(rng.integers(-len(shape), len(shape)))
     served = route == "cudnn" or np.prod(shape[axis:]) // shape[axis] >= 32
-    ours, theirs = (functools.partial(getattr(m, name), **{word: axis}) for m, word in ((nn, "axis"), (F, "dim")))
+    ours, theirs = (
+        functools.partial(getattr(m, name), **{word: axis})
+        for m, word in ((nn, "axis"), (F, "dim"))
+    )
     check(rng, ours, theirs, [normal(rng, shape, FLOATS[seed % 4])], route, served)
 
 
@@ -244,7 +282,10 @@ def test_activations(name, seed, route):
 def test_uneven_padding_is_explicit_padding(name, route):
     rng = np.random.default_rng(0)
     x, w = normal(rng, (2, 4, 9, 8)), normal(rng, (4, 4, 3, 3))
-    second, fill = (w, tensor(w)) if name == "conv" else (3, 3), -np.inf if name == "max_pool" else 0
+    second, fill = (
+        (w, tensor(w)) if name == "conv" else (3, 3),
+        -np.inf if name == "max_pool" else 0,
+    )
     check(
         rng,
         lambda x: getattr(nn, name)(x, second[0], stride=2, padding=[(2, 0), (0, 2)]),

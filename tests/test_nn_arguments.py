@@ -58,7 +58,9 @@ def problem_of(layer):
     return repr(row.problem)
 
 
-@pytest.mark.parametrize("two", [(2, 2), [2, 2], [2], np.int64(2), np.array([2, 2]), (np.int8(2), 2)])
+@pytest.mark.parametrize(
+    "two", [(2, 2), [2, 2], [2], np.int64(2), np.array([2, 2]), (np.int8(2), 2)]
+)
 def test_sizes_as_people_type_them(two):
     for layer in (
         lambda n: nn.conv(X, W, None, n, n, n),
@@ -68,12 +70,18 @@ def test_sizes_as_people_type_them(two):
         lambda n: nn.adaptive_max_pool(X, n),
         lambda n: nn.max_unpool(X, INDICES, n, n, n),
     ):
-        assert problem_of(lambda layer=layer: layer(two)) == problem_of(lambda layer=layer: layer(2))
+        assert problem_of(lambda layer=layer: layer(two)) == problem_of(
+            lambda layer=layer: layer(2)
+        )
 
 
 def test_words_in_any_case():
-    shouted = problem_of(lambda: nn.conv(X, W, padding="SAME", activation="ReLU", precision="HIGHEST"))
-    assert shouted == problem_of(lambda: nn.conv(X, W, padding=1, activation="relu", precision="highest"))
+    shouted = problem_of(
+        lambda: nn.conv(X, W, padding="SAME", activation="ReLU", precision="HIGHEST")
+    )
+    assert shouted == problem_of(
+        lambda: nn.conv(X, W, padding=1, activation="relu", precision="highest")
+    )
 
 
 def test_mixed_floats_promote():

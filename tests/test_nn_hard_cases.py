@@ -19,14 +19,23 @@ every_float = pytest.mark.parametrize("dtype", FLOATS)
 
 def pooled_with_gradient(x, route):
     pool = with_gradients(lambda x: nn.max_pool(x, 2))
-    y, dx = run(pool, jnp.ones((1, 1, 1, 1), x.dtype), x[None, None], served=route != "reference", route=route)
+    y, dx = run(
+        pool,
+        jnp.ones((1, 1, 1, 1), x.dtype),
+        x[None, None],
+        served=route != "reference",
+        route=route,
+    )
     return float(y.item()), dx[0, 0].astype("float64").tolist()
 
 
 @pytest.mark.parametrize("route", ["auto", "reference"])
 @every_float
 def test_max_pool_of_negative_infinity(route, dtype):
-    assert pooled_with_gradient(jnp.full((2, 2), -np.inf, dtype), route) == (-np.inf, [[1, 0], [0, 0]])
+    assert pooled_with_gradient(jnp.full((2, 2), -np.inf, dtype), route) == (
+        -np.inf,
+        [[1, 0], [0, 0]],
+    )
 
 
 @every_route
@@ -57,7 +66,9 @@ def test_max_pool_of_nan(route, dtype):
 @every_route
 def test_uneven_average_pool(route):
     pool = functools.partial(nn.avg_pool, kernel_size=7, stride=3, padding=[(0, 3)], ceil_mode=True)
-    y = run(pool, np.arange(1, 10, dtype="float32")[None, None], served=route == "auto", route=route)
+    y = run(
+        pool, np.arange(1, 10, dtype="float32")[None, None], served=route == "auto", route=route
+    )
     assert_close(y, np.array([[[4, 39 / 7, 4]]]))
 
 
@@ -75,9 +86,17 @@ def test_relu_keeps_nan(route, dtype):
 def test_masked_softmax(route, dtype, axis):
     logits = np.array([[0, -np.inf, -1000, 0], [60000, 0, -np.inf, -1000]])
     expected = np.array([[0.5, 0, 0, 0.5], [1, 0, 0, 0]])
-    logits, expected = (np.repeat(np.expand_dims(a, 3 - axis), 32, 3 - axis) for a in (logits, expected))
+    logits, expected = (
+        np.repeat(np.expand_dims(a, 3 - axis), 32, 3 - axis) for a in (logits, expected)
+    )
     softmax, x = with_gradients(lambda x: nn.softmax(x, axis)), jnp.asarray(logits, dtype)
-    y, dx = run(softmax, jnp.ones_like(x), x, served=route == "cudnn" or (route, axis) == ("auto", 1), route=route)
+    y, dx = run(
+        softmax,
+        jnp.ones_like(x),
+        x,
+        served=route == "cudnn" or (route, axis) == ("auto", 1),
+        route=route,
+    )
     np.testing.assert_array_equal(y.astype("float64"), expected)
     np.testing.assert_array_equal(dx.astype("float64"), 0)
 
@@ -85,7 +104,13 @@ def test_masked_softmax(route, dtype, axis):
 @every_route
 @pytest.mark.parametrize(
     ("size", "beta", "k", "cudnn_takes_it"),
-    [(2, 0.75, 1, True), (6, 0.75, 1, True), (17, 0.75, 1, False), (5, 0.75, 0, False), (5, 0, 1, False)],
+    [
+        (2, 0.75, 1, True),
+        (6, 0.75, 1, True),
+        (17, 0.75, 1, False),
+        (5, 0.75, 0, False),
+        (5, 0, 1, False),
+    ],
 )
 def test_lrn_conventions(route, size, beta, k, cudnn_takes_it):
     rng = np.random.default_rng(0)
@@ -113,7 +138,9 @@ def test_a_window_larger_than_its_input_gives_nothing(pool):
     assert pool(x[:0], 2).shape == (0, 3, 2, 4)
 
 
-@pytest.mark.parametrize(("shape", "window"), [((1, 1, 4, 2060), (3, 2049)), ((1, 2, 260, 259), (258, 257))])
+@pytest.mark.parametrize(
+    ("shape", "window"), [((1, 1, 4, 2060), (3, 2049)), ((1, 2, 260, 259), (258, 257))]
+)
 def test_taps_wider_than_a_byte(shape, window):
     x = normal(np.random.default_rng(0), shape, "float32")
     expected = F.max_pool2d(torch.tensor(x), window, 1, return_indices=True)
@@ -128,7 +155,8 @@ def test_huge_pooling_window():
     pool = with_gradients(lambda x: nn.max_pool(x, (3, 2049), 1))
     y, dx = run(pool, np.ones((1, 1, 30, 317953), "float32"), x, selection="heuristic")
     corner = in_float64_on_cpu(
-        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 2049), (1,) * 4, "VALID"), x[..., -4:, -2100:]
+        lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3, 2049), (1,) * 4, "VALID"),
+        x[..., -4:, -2100:],
     )
     np.testing.assert_array_equal(y[..., -2:, -52:], corner)
     assert dx.sum(dtype="float64") == y.size
@@ -142,13 +170,17 @@ def test_max_pool_of_integers(dtype):
     y, at = run(lambda x: nn.max_pool(x, 2, ceil_mode=True, return_indices=True), x)
     np.testing.assert_array_equal(y, x[..., [0, 3, 4]], strict=True)
     assert at.ravel().tolist() == [0, 3, 4]
-    np.testing.assert_array_equal(run(lambda x: nn.adaptive_max_pool(x, 2), x), x[..., [2, 3]], strict=True)
+    np.testing.assert_array_equal(
+        run(lambda x: nn.adaptive_max_pool(x, 2), x), x[..., [2, 3]], strict=True
+    )
 
 
 @pytest.mark.parametrize(("window", "dtype"), [(2, "uint8"), (16, "uint8"), (17, "uint16")])
 def test_max_pool_keeps_only_taps_for_its_gradient(window, dtype):
     y, pullback = jax.vjp(lambda x: nn.max_pool(x, window, 2), jnp.ones((2, 3, 40, 40), "float32"))
-    assert [(kept.shape, kept.dtype.name) for kept in jax.tree.leaves(pullback)] == [(y.shape, dtype)]
+    assert [(kept.shape, kept.dtype.name) for kept in jax.tree.leaves(pullback)] == [
+        (y.shape, dtype)
+    ]
 
 
 def test_unpool_lets_the_last_value_win_and_drops_stray_indices():
@@ -157,7 +189,11 @@ def test_unpool_lets_the_last_value_win_and_drops_stray_indices():
 
 
 def test_the_bias_gradient_is_summed_in_float32():
-    x, w, bias = jnp.ones((4, 1, 1024), "bfloat16"), jnp.ones((1, 1, 1), "bfloat16"), jnp.ones(1, "bfloat16")
+    x, w, bias = (
+        jnp.ones((4, 1, 1024), "bfloat16"),
+        jnp.ones((1, 1, 1), "bfloat16"),
+        jnp.ones(1, "bfloat16"),
+    )
     for layer in (nn.conv, nn.conv_transpose):
         _, pullback = jax.vjp(functools.partial(layer, x, w), bias)
         assert pullback(x)[0].item() == 4096

@@ -36,12 +36,21 @@ X = np.ones((1, 4, 8), "float32")
 def test_values_as_people_type_them(name, typed, meant):
     with jco.options(**{name: typed}):
         assert getattr(current_options(), name) == meant
-    assert from_environment({f"JAX_CUDNN_OPS_{name.upper()}": str(typed)}) == Options(**{name: meant})
+    assert from_environment({f"JAX_CUDNN_OPS_{name.upper()}": str(typed)}) == Options(
+        **{name: meant}
+    )
 
 
 @pytest.mark.parametrize(
     "mistake",
-    [{"route": "fast"}, {"strict": "maybe"}, {"workspace_limit": -1}, {"workspace_limit": True}, {"cache_dir": 3}, {"rout": "auto"}],
+    [
+        {"route": "fast"},
+        {"strict": "maybe"},
+        {"workspace_limit": -1},
+        {"workspace_limit": True},
+        {"cache_dir": 3},
+        {"rout": "auto"},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_named_and_changes_nothing(mistake):

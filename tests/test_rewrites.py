@@ -20,7 +20,9 @@ from jax_cudnn_ops.tuning.variants import find_variants
 
 @pytest.fixture(autouse=True)
 def _reference_for_handlers(monkeypatch):
-    monkeypatch.setattr(ffi, "run", lambda call, problem, slicing, *arrays: reference.run(problem, *arrays))
+    monkeypatch.setattr(
+        ffi, "run", lambda call, problem, slicing, *arrays: reference.run(problem, *arrays)
+    )
     with jax.default_device(jax.devices("cpu")[0]), jco.options(route="reference"):
         yield
 
@@ -33,7 +35,9 @@ def check_variants(problem, rng):
     variants, _ = find_variants(problem, options)
     assert variants
     choices = [Choice("cudnn", "", variant.rewrites) for variant in variants]
-    results = jax.jit(lambda *a: [c.run(problem, options, ffi.Slicing(), *a) for c in choices])(*operands)
+    results = jax.jit(lambda *a: [c.run(problem, options, ffi.Slicing(), *a) for c in choices])(
+        *operands
+    )
     expected = reference.run(problem, *map(jnp.asarray, operands))
     for result in results:
         assert result[0].dtype == expected[0].dtype
@@ -57,8 +61,12 @@ def test_convolution_variants(seed):
 
 def test_epilogue_variants():
     arrays = np.ones((2, 3, 6)), np.ones((4, 3, 2)), np.ones(4)
-    (row,) = jco.explain(lambda: nn.conv(*arrays, padding=[(3, 0)], activation="tanh", residual=1.0))
-    assert {"unfused", "trimmed", "evenly_padded"} <= check_variants(row.problem, np.random.default_rng(0))
+    (row,) = jco.explain(
+        lambda: nn.conv(*arrays, padding=[(3, 0)], activation="tanh", residual=1.0)
+    )
+    assert {"unfused", "trimmed", "evenly_padded"} <= check_variants(
+        row.problem, np.random.default_rng(0)
+    )
 
 
 @pytest.mark.parametrize("kind", ["forward", "gradient"])
@@ -77,6 +85,8 @@ def test_the_integer_fallback_for_cuda(seed):
     (row,) = jco.explain(conv, jnp.zeros(lhs, "int32"), jnp.zeros(rhs, "int32"))
     for kind in row.problem.ROLES:
         problem = dataclasses.replace(row.problem, kind=kind)
-        operands = [jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands]
+        operands = [
+            jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands
+        ]
         by_taps = jax.jit(functools.partial(reference.run, problem, cuda=True))(*operands)
         np.testing.assert_array_equal(by_taps, reference.run(problem, *operands), strict=True)

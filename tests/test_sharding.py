@@ -57,7 +57,11 @@ def test_explicit_sharding_needs_no_mesh_in_scope():
 
 @pytest.mark.parametrize(
     ("x_spec", "w_spec", "out_sharding", "served"),
-    [(("x",), (), P(), True), ((None, "x"), (), None, False), ((), (None, None, None, "x"), P(None, None, None, "x"), False)],
+    [
+        (("x",), (), P(), True),
+        ((None, "x"), (), None, False),
+        ((), (None, None, None, "x"), P(None, None, None, "x"), False),
+    ],
 )
 def test_out_sharding_and_other_sharded_axes(x_spec, w_spec, out_sharding, served):
     mesh = mesh_of(AxisType.Explicit)
@@ -73,7 +77,9 @@ def test_out_sharding_and_other_sharded_axes(x_spec, w_spec, out_sharding, serve
 def test_vmap_over_an_explicitly_sharded_axis():
     mesh = mesh_of(AxisType.Explicit)
     with jax.set_mesh(mesh):
-        actual = jax.vmap(lambda x, w: conv(jco, x[None], w)[0], (0, None))(place(mesh, X, "x"), place(mesh, W))
+        actual = jax.vmap(lambda x, w: conv(jco, x[None], w)[0], (0, None))(
+            place(mesh, X, "x"), place(mesh, W)
+        )
     assert_close(actual, conv(lax, X, W))
     assert jax.typeof(actual).sharding.spec == P("x", None, None, None)
 
@@ -93,7 +99,9 @@ def test_every_layer_takes_a_sharded_batch(mode):
         expected = jax.jit(jax.grad(layers, (0, 1)))(X, W)
     loss = layers
     if mode == "shard_map":
-        loss = jax.shard_map(lambda x, w: lax.psum(layers(x, w), "x"), in_specs=(P("x"), P()), out_specs=P())
+        loss = jax.shard_map(
+            lambda x, w: lax.psum(layers(x, w), "x"), in_specs=(P("x"), P()), out_specs=P()
+        )
     arguments = place(mesh, X, "x"), place(mesh, W)
     with jax.set_mesh(mesh), jco.options(strict=True, selection="heuristic"):
         actual = jax.jit(jax.grad(loss, (0, 1)))(*arguments)
@@ -107,10 +115,12 @@ def test_the_gpu_compiler_partitions_the_calls(tmp_path):
     program = """
         import jax, jax.numpy as jnp
         from jax_cudnn_ops import nn
+        jax.config.update("jax_mock_gpu_topology", "1x4x1")
         for axis_type in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
             mesh = jax.make_mesh((4,), ("x",), (axis_type,))
-            x = jax.ShapeDtypeStruct((8, 8, 8, 8), "float32", sharding=jax.NamedSharding(mesh, jax.P("x")))
-            w = jax.ShapeDtypeStruct((8, 8, 3, 3), "float32", sharding=jax.NamedSharding(mesh, jax.P()))
+            split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
+            x = jax.ShapeDtypeStruct((8, 8, 8, 8), "float32", sharding=split)
+            w = jax.ShapeDtypeStruct((8, 8, 3, 3), "float32", sharding=whole)
             step = jax.grad(lambda x, w: jnp.sum(nn.max_pool(nn.conv(x, w), 2) ** 2), (0, 1))
             with jax.set_mesh(mesh):
                 text = jax.jit(step).lower(x, w).compile().as_text()
@@ -119,7 +129,6 @@ def test_the_gpu_compiler_partitions_the_calls(tmp_path):
     """
     printed = python(
         program,
-        JAX_MOCK_GPU_TOPOLOGY="1x4x1",
         XLA_FLAGS="--xla_gpu_shard_autotuning=false",
         JAX_CUDNN_OPS_SELECTION="heuristic",
         JAX_CUDNN_OPS_CACHE_DIR=tmp_path,

@@ -56,7 +56,10 @@ def check_second_order(fn, *shapes, **options):
     [
         ((X, W), {"window_strides": (2,), "padding": [(1, 2)], "feature_group_count": 2}),
         (((2, 3, 6, 5), (4, 3, 3, 2)), {"window_strides": (1, 2), "padding": "SAME"}),
-        (((4, 2, 5), (6, 2, 2)), {"window_strides": (1,), "padding": [(-1, 3)], "batch_group_count": 2}),
+        (
+            ((4, 2, 5), (6, 2, 2)),
+            {"window_strides": (1,), "padding": [(-1, 3)], "batch_group_count": 2},
+        ),
         (
             ((1, 2, 3, 4, 3), (3, 2, 2, 2, 2)),
             {"window_strides": (1, 1, 2), "padding": [(1, 1)] * 3, "lhs_dilation": (2, 1, 1)},
@@ -69,7 +72,13 @@ def test_convolution_derivatives_to_second_order(shapes, arguments):
 
 
 LAYERS = {
-    "conv": (lambda *a: nn.conv(*a[:3], residual=a[3], activation="tanh"), X, (3, 4, 3), 3, (2, 3, 5)),
+    "conv": (
+        lambda *a: nn.conv(*a[:3], residual=a[3], activation="tanh"),
+        X,
+        (3, 4, 3),
+        3,
+        (2, 3, 5),
+    ),
     "conv_relu": (lambda *a: nn.conv(*a, padding="same", activation="relu"), X, (3, 4, 2), 3),
     "conv_transpose": (lambda *a: nn.conv_transpose(*a, 2, 1, 1, 2), X, (4, 3, 3), 6),
     "max_pool": (lambda x: nn.max_pool(x, 3, 2, 1) ** 2, (2, 3, 6, 5)),
@@ -174,7 +183,9 @@ def test_eager_calls(jit_disabled):
     with jco.options(strict=True), jax.disable_jit(jit_disabled):
         actual = jax.device_get(with_gradients(functools.partial(grouped, jco))(*arrays))
     assert extension.execution_count() - before == 3 * ON_GPU
-    assert_close(actual, in_float64_on_cpu(with_gradients(functools.partial(grouped, lax)), *arrays))
+    assert_close(
+        actual, in_float64_on_cpu(with_gradients(functools.partial(grouped, lax)), *arrays)
+    )
 
 
 def test_threads_get_the_single_threaded_results():

@@ -56,7 +56,9 @@ def test_distributed_jobs_do_not_trust_their_stopwatches(fake, monkeypatch):
     assert engine() == 0
 
 
-@pytest.mark.parametrize("flaw", [{"workspace_bytes": 1001}, {"answer": "wrong"}, {"builds": False}, {"launches": False}])
+@pytest.mark.parametrize(
+    "flaw", [{"workspace_bytes": 1001}, {"answer": "wrong"}, {"builds": False}, {"launches": False}]
+)
 def test_a_flawed_engine_loses_however_fast(fake, flaw):
     fake.engines[1] = Engine(10, **flaw)
     assert engine(workspace_limit=1000) == 2
@@ -170,7 +172,10 @@ def test_a_format_1_cache_opens(fake, empty_cache):
 def test_the_command_line_lists_and_clears(fake, empty_cache, capsys):
     engine()
     main(["cache", "list"])
-    assert re.search(r"conv bfloat16 2x8x8x8 .* cudnn +10.0 .*engine 1 +Fake GPU +9.19.0", capsys.readouterr().out)
+    assert re.search(
+        r"conv bfloat16 2x8x8x8 .* cudnn +10.0 .*engine 1 +Fake GPU +9.19.0",
+        capsys.readouterr().out,
+    )
     main(["cache", "clear"])
     assert f"removed 1 entries from {empty_cache}" in capsys.readouterr().out
     assert not list(empty_cache.rglob("*.json"))
@@ -178,7 +183,9 @@ def test_the_command_line_lists_and_clears(fake, empty_cache, capsys):
 
 def test_info_names_versions_and_options(empty_cache, capsys):
     main(["info"])
-    assert re.search(rf"(?s)jax +{jax.__version__}.*GPU.*cache_dir +{empty_cache}", capsys.readouterr().out)
+    assert re.search(
+        rf"(?s)jax +{jax.__version__}.*GPU.*cache_dir +{empty_cache}", capsys.readouterr().out
+    )
 
 
 def test_tuning_shows_progress_on_a_terminal_only(fake, capsys, monkeypatch):

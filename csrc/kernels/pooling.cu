@@ -8,8 +8,8 @@
 
 enum Reduction {
   maximum,
-  argmax,   // The maximum and its tap.
-  selection,   // What the given taps pick: the derivative of the maximum.
+  argmax,     // The maximum and its tap.
+  selection,  // What the given taps pick: the derivative of the maximum.
   average,
 };
 

@@ -72,7 +72,8 @@ Pack<T, kCount> Load(const T* from) {
 template <int kCount, typename T, typename Value>
 void Store(T* to, const Value* values) {
   Pack<T, kCount> pack;
-  UNROLLED for (int i = 0; i < kCount; ++i) pack[i] = T(values[i]);
+  UNROLLED for (int i = 0; i < kCount; ++i)
+    pack[i] = T(values[i]);
   *reinterpret_cast<Pack<T, kCount>*>(to) = pack;
 }
 

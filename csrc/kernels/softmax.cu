@@ -17,12 +17,14 @@ struct Columns {
   explicit Columns(const Element* __restrict__ from) {
     UNROLLED for (int i = 0; i < LENGTH; ++i) {
       const auto loaded = Load<LANES>(from + Index(i) * INNER);
-      UNROLLED for (int lane = 0; lane < LANES; ++lane) at[i][lane] = loaded[lane];
+      UNROLLED for (int lane = 0; lane < LANES; ++lane)
+        at[i][lane] = loaded[lane];
     }
   }
 
   void Write(Element* __restrict__ to) const {
-    UNROLLED for (int i = 0; i < LENGTH; ++i) Store<LANES>(to + Index(i) * INNER, at[i]);
+    UNROLLED for (int i = 0; i < LENGTH; ++i)
+      Store<LANES>(to + Index(i) * INNER, at[i]);
   }
 };
 
@@ -34,7 +36,8 @@ KERNEL softmax(const Element* __restrict__ outputs, const Element* __restrict__ 
     Columns g(cotangents + first);
     UNROLLED for (int lane = 0; lane < LANES; ++lane) {
       Number sum = 0;
-      UNROLLED for (int i = 0; i < LENGTH; ++i) sum += g.at[i][lane] * (LOG ? 1 : y.at[i][lane]);
+      UNROLLED for (int i = 0; i < LENGTH; ++i)
+        sum += g.at[i][lane] * (LOG ? 1 : y.at[i][lane]);
       UNROLLED for (int i = 0; i < LENGTH; ++i) {
         Number& value = g.at[i][lane];
         value = LOG ? value - exp(y.at[i][lane]) * sum : y.at[i][lane] * (value - sum);
@@ -49,7 +52,8 @@ KERNEL softmax(const Element* __restrict__ inputs, Element* __restrict__ outputs
     Columns x(inputs + first);
     UNROLLED for (int lane = 0; lane < LANES; ++lane) {
       Number largest = Lowest(), sum = 0;
-      UNROLLED for (int i = 0; i < LENGTH; ++i) largest = fmax(largest, x.at[i][lane]);
+      UNROLLED for (int i = 0; i < LENGTH; ++i)
+        largest = fmax(largest, x.at[i][lane]);
       UNROLLED for (int i = 0; i < LENGTH; ++i) {
         const Number shifted = x.at[i][lane] - largest, weight = exp(shifted);
         sum += weight;

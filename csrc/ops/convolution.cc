@@ -85,7 +85,8 @@ std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attribut
   const ConvolutionGraph graph(device, attributes);
   const auto named = [&] { return BuildNamed(device, graph, attributes); };
   // The tuner declares no workspace: it wants the engine it names, or the reason why not.
-  if (!attributes.Has("workspace")) return std::make_unique<ConvolutionPlan>(device, graph, named());
+  if (!attributes.Has("workspace"))
+    return std::make_unique<ConvolutionPlan>(device, graph, named());
 
   const int64_t declared = attributes.Integer("workspace");
   std::unique_ptr<Plan> plan;

@@ -16,20 +16,20 @@ struct Kind {
 };
 
 Kind KindOf(const Attributes& attributes) {
-#define JCO_KIND(TYPE, NAME, X, W, Y)                                                          \
-  CUDNN_BACKEND_OPERATION_CONVOLUTION_##TYPE##_DESCRIPTOR,                                     \
-      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##X,                                           \
-      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##W,                                           \
-      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##Y,                                           \
-      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_CONV_DESC,                                     \
-      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_ALPHA,                                         \
+#define JCO_KIND(TYPE, NAME, X, W, Y)                      \
+  CUDNN_BACKEND_OPERATION_CONVOLUTION_##TYPE##_DESCRIPTOR, \
+      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##X,       \
+      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##W,       \
+      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_##Y,       \
+      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_CONV_DESC, \
+      CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_ALPHA,     \
       CUDNN_ATTR_OPERATION_CONVOLUTION_##NAME##_BETA
   return attributes.Lookup<Kind>(
-      "kind",
-      {{"forward", {JCO_KIND(FORWARD, FORWARD, X, W, Y), {kImage, kFilter}, kOutput}},
-       {"input_gradient", {JCO_KIND(BACKWARD_DATA, BWD_DATA, DX, W, DY), {kOutput, kFilter}, kImage}},
-       {"kernel_gradient",
-        {JCO_KIND(BACKWARD_FILTER, BWD_FILTER, X, DW, DY), {kImage, kOutput}, kFilter}}});
+      "kind", {{"forward", {JCO_KIND(FORWARD, FORWARD, X, W, Y), {kImage, kFilter}, kOutput}},
+               {"input_gradient",
+                {JCO_KIND(BACKWARD_DATA, BWD_DATA, DX, W, DY), {kOutput, kFilter}, kImage}},
+               {"kernel_gradient",
+                {JCO_KIND(BACKWARD_FILTER, BWD_FILTER, X, DW, DY), {kImage, kOutput}, kFilter}}});
 #undef JCO_KIND
 }
 

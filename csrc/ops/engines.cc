@@ -24,7 +24,8 @@ std::set<Note> Notes(const Descriptor& engine, Descriptor::Name name, Descriptor
   return {notes.begin(), notes.end()};
 }
 
-bool IsAdmissible(const std::set<cudnnBackendNumericalNote_t>& notes, const Attributes& attributes) {
+bool IsAdmissible(const std::set<cudnnBackendNumericalNote_t>& notes,
+                  const Attributes& attributes) {
   const bool inexact = notes.contains(CUDNN_NUMERICAL_NOTE_WINOGRAD) ||
                        notes.contains(CUDNN_NUMERICAL_NOTE_FFT) ||
                        notes.contains(CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION);
@@ -55,8 +56,9 @@ std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeu
     heuristic.Set(CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
         .Set(CUDNN_ATTR_ENGINEHEUR_MODE, CUDNN_TYPE_HEUR_MODE, mode)
         .Finalize();
-    proposals = heuristic.GetParts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
-                                   heuristic.Count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
+    proposals = heuristic.GetParts(
+        CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR,
+        heuristic.Count(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_TYPE_BACKEND_DESCRIPTOR));
   });
   return proposals;
 }
@@ -94,7 +96,8 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
     const bool compiles = behaviour.contains(CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
     // The precompiled engines accept an int32 result, and then fill it with int8 values. The
     // compiled tensor-core ones are exact, as far back as they were checked.
-    const bool sums_exactly = attributes.Text("dtype") != "int8" ||
+    const bool sums_exactly =
+        attributes.Text("dtype") != "int8" ||
         (version >= 91900 && compiles && numerics.contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
     if (!seen.emplace(id, knobs).second || !sums_exactly || !IsAdmissible(numerics, attributes) ||
         IsBlocked(attributes, id, version, device.architecture())) {
@@ -102,7 +105,7 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
     }
     // cuDNN ranks input gradients by atomic adds first, and they are up to 17 times slower.
     const bool scatters = attributes.Text("kind") == "input_gradient" &&
-        numerics.contains(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
+                          numerics.contains(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
     (scatters ? demoted : engines).push_back({id, knobs, compiles});
   };
 
@@ -111,14 +114,15 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
   for (cudnnBackendHeurMode_t mode : modes) {
     for (const Descriptor& proposal : Proposals(graph, mode)) {
       Refusal([&] {
-        consider(
-            proposal.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0),
-            KnobsOf(proposal));
+        consider(proposal.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
+                     .at(0),
+                 KnobsOf(proposal));
       });
     }
   }
   if (exhaustive) {
-    const int64_t count = graph.descriptor.GetInteger(CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
+    const int64_t count =
+        graph.descriptor.GetInteger(CUDNN_ATTR_OPERATIONGRAPH_ENGINE_GLOBAL_COUNT);
     for (int64_t id = 0; id < count; ++id) {
       Refusal([&] { consider(EngineDescriptor(graph, id), {}); });
     }
@@ -130,11 +134,11 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
 Descriptor Configure(const ConvolutionGraph& graph, const Engine& engine) {
   std::vector<Descriptor> knobs;
   for (size_t i = 0; i + 1 < engine.knobs.size(); i += 2) {
-    knobs.push_back(
-        Descriptor(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
-            .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, Narrow<int>(engine.knobs[i]))
-            .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, engine.knobs[i + 1])
-            .Finalize());
+    knobs.push_back(Descriptor(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR)
+                        .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE,
+                             Narrow<int>(engine.knobs[i]))
+                        .Set(CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, engine.knobs[i + 1])
+                        .Finalize());
   }
   Descriptor configuration(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
   configuration.Set(CUDNN_ATTR_ENGINECFG_ENGINE, EngineDescriptor(graph, engine.id));

@@ -10,7 +10,8 @@ class SoftmaxPlan final : public SameShapePlan {
   SoftmaxPlan(Device& device, const Attributes& attributes)
       : SameShapePlan(device, attributes),
         algorithm_(attributes.Lookup<cudnnSoftmaxAlgorithm_t>(
-            "function", {{"softmax", CUDNN_SOFTMAX_ACCURATE}, {"log_softmax", CUDNN_SOFTMAX_LOG}})) {}
+            "function",
+            {{"softmax", CUDNN_SOFTMAX_ACCURATE}, {"log_softmax", CUDNN_SOFTMAX_LOG}})) {}
 
   // (x, y), or (y, dy, dx).
   size_t buffer_count() const override { return gradient_ ? 3 : 2; }

@@ -50,8 +50,7 @@ int64_t Descriptor::GetInteger(Name name) const {
 
 size_t Descriptor::Count(Name name, Type type) const {
   int64_t count = 0;
-  JCO_CUDNN(cudnnBackendGetAttribute, get(), name, type, 0, &count,
-            nullptr);
+  JCO_CUDNN(cudnnBackendGetAttribute, get(), name, type, 0, &count, nullptr);
   return Narrow<size_t>(count);
 }
 
@@ -59,7 +58,8 @@ std::vector<Descriptor> Descriptor::GetParts(Name name, cudnnBackendDescriptorTy
                                              size_t most) const {
   std::vector<Descriptor> parts;
   for (size_t i = 0; i < most; ++i) parts.emplace_back(type);
-  const size_t count = most ? Read(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, Raw(parts).data()) : 0;
+  const size_t count =
+      most ? Read(name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, Raw(parts).data()) : 0;
   while (parts.size() > count) parts.pop_back();
   return parts;
 }

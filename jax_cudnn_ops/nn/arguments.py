@@ -45,7 +45,9 @@ class Arguments:
             number = operator.index(value)
         except TypeError:
             raise self.error(f"{name} takes static integers, got {value!r}", TypeError) from None
-        self.require(least is None or number >= least, f"{name} must be at least {least}, got {number}")
+        self.require(
+            least is None or number >= least, f"{name} must be at least {least}, got {number}"
+        )
         return number
 
     def real(self, name: str, value: Any) -> float:
@@ -61,7 +63,9 @@ class WindowedArguments(Arguments):
     def __init__(self, function: str, channels_last: bool, **arrays: Any) -> None:
         super().__init__(function, **arrays)
         shape = self.arrays["x"].shape
-        self.require(3 <= len(shape) <= 5, "x must have a batch axis, channels and 1 to 3 spatial axes")
+        self.require(
+            3 <= len(shape) <= 5, "x must have a batch axis, channels and 1 to 3 spatial axes"
+        )
         self.channels_last = bool(channels_last)
         self.batch = shape[0]
         self.channels = shape[-1] if channels_last else shape[1]
@@ -72,7 +76,7 @@ class WindowedArguments(Arguments):
         values = list(value) if is_sequence(value) else [value]
         self.require(
             len(values) in (1, self.rank),
-            f"{name} needs one entry, or one for each of the {self.rank} spatial axes, got {value!r}",
+            f"{name} needs one entry, or one for each of {self.rank} spatial axes, got {value!r}",
         )
         return values * (self.rank // len(values))
 
@@ -81,13 +85,22 @@ class WindowedArguments(Arguments):
 
     def padding(self, value: Any) -> tuple[Sizes, Sizes]:
         """The low and the high padding."""
-        pairs = [pads if is_sequence(pads) else (pads, pads) for pads in self.per_axis("padding", value)]
+        pairs = [
+            pads if is_sequence(pads) else (pads, pads) for pads in self.per_axis("padding", value)
+        ]
         self.require(
-            all(len(pair) == 2 for pair in pairs), f"nested padding takes (low, high) pairs, got {value!r}"
+            all(len(pair) == 2 for pair in pairs),
+            f"nested padding takes (low, high) pairs, got {value!r}",
         )
-        low, high = (tuple(self.integer("padding", pair[end], 0) for pair in pairs) for end in (0, 1))
+        low, high = (
+            tuple(self.integer("padding", pair[end], 0) for pair in pairs) for end in (0, 1)
+        )
         return low, high
 
     def shape_of(self, channels: int, spatial: Sizes) -> Sizes:
         """An activation's shape, in the caller's layout."""
-        return (self.batch, *spatial, channels) if self.channels_last else (self.batch, channels, *spatial)
+        return (
+            (self.batch, *spatial, channels)
+            if self.channels_last
+            else (self.batch, channels, *spatial)
+        )

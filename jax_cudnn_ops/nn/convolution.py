@@ -45,11 +45,15 @@ def _check_bias(call: WindowedArguments, outputs: int) -> None:
         call.require(call.arrays["bias"].shape == (outputs,), f"bias must have shape [{outputs}]")
 
 
-def _conv_padding(call: WindowedArguments, padding: Any, span: Sizes, stride: Sizes) -> tuple[Sizes, Sizes]:
+def _conv_padding(
+    call: WindowedArguments, padding: Any, span: Sizes, stride: Sizes
+) -> tuple[Sizes, Sizes]:
     if not isinstance(padding, str):
         return call.padding(padding)
     word = padding.lower()
-    call.require(word in ("same", "valid"), f"padding must be 'same', 'valid' or sizes, got {padding!r}")
+    call.require(
+        word in ("same", "valid"), f"padding must be 'same', 'valid' or sizes, got {padding!r}"
+    )
     if word == "valid":
         return call.padding(0)
     call.require(set(stride) == {1}, f"padding='same' needs a stride of 1, got stride {stride}")
@@ -80,11 +84,14 @@ def conv(
     channels_last: bool = False,
 ) -> jax.Array:
     """`activation(conv(x, weight) + bias + residual)`; `weight` is [out, in / groups, *window]."""
-    call = WindowedArguments("conv", channels_last, x=x, weight=weight, bias=bias, residual=residual)
+    call = WindowedArguments(
+        "conv", channels_last, x=x, weight=weight, bias=bias, residual=residual
+    )
     features, group_channels, window, groups = _read_weight(call, groups)
+    taken = group_channels * groups
     call.require(
-        call.channels == group_channels * groups,
-        f"x has {call.channels} channels, but weight and groups={groups} take {group_channels * groups}",
+        call.channels == taken,
+        f"x has {call.channels} channels, but weight and groups={groups} take {taken}",
     )
     _check_bias(call, features)
     strides, dilations = call.sizes("stride", stride), call.sizes("dilation", dilation)
@@ -141,7 +148,9 @@ def conv_transpose(
     """The adjoint of `conv`, plus `bias`; `weight` is [in, out / groups, *window]."""
     call = WindowedArguments("conv_transpose", channels_last, x=x, weight=weight, bias=bias)
     inputs, group_outputs, window, groups = _read_weight(call, groups)
-    call.require(call.channels == inputs, f"x has {call.channels} channels, but weight takes {inputs}")
+    call.require(
+        call.channels == inputs, f"x has {call.channels} channels, but weight takes {inputs}"
+    )
     _check_bias(call, group_outputs * groups)
     strides, dilations = call.sizes("stride", stride), call.sizes("dilation", dilation)
     low, high = call.padding(padding)

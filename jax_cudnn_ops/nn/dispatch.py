@@ -14,9 +14,13 @@ from jax_cudnn_ops.problem import Convolution, Problem, SameShape
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
-def _in_layout(body: Callable[..., Any], problem: Problem, options: Options, *arrays: jax.Array) -> Any:
+def _in_layout(
+    body: Callable[..., Any], problem: Problem, options: Options, *arrays: jax.Array
+) -> Any:
     operands = [
-        (jnp.moveaxis(array, -1, 1) if problem.channels_last and tensor.batched else array).astype(tensor.dtype)
+        (jnp.moveaxis(array, -1, 1) if problem.channels_last and tensor.batched else array).astype(
+            tensor.dtype
+        )
         for array, tensor in zip(arrays, problem.operands)
     ]
     results = body(problem, options, *operands)
@@ -30,7 +34,9 @@ def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> 
     batch_axes = [0 if tensor.batched else None for tensor in problem.operands]
     problem = dataclasses.replace(problem, scattered=any(map(is_scattered, arrays, batch_axes)))
     x = arrays[0]
-    kept = [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
+    kept = (
+        [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
+    )
     out_sharding = keeping(x, range(x.ndim) if isinstance(problem, SameShape) else kept)
     run = functools.partial(_in_layout, body, problem, current_options())
     return with_auto_axes(run, out_sharding, *arrays)

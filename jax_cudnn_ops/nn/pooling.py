@@ -20,7 +20,9 @@ from jax_cudnn_ops.routes.reference.pooling import positions_of, window_bounds
 OutputSize = int | Sequence[int | None] | None
 
 
-def _window_and_stride(call: WindowedArguments, kernel_size: Any, stride: Any) -> tuple[Sizes, Sizes]:
+def _window_and_stride(
+    call: WindowedArguments, kernel_size: Any, stride: Any
+) -> tuple[Sizes, Sizes]:
     window = call.sizes("kernel_size", kernel_size)
     unset = stride is None or (is_sequence(stride) and len(stride) == 0)
     return window, window if unset else call.sizes("stride", stride)
@@ -36,7 +38,8 @@ def _window_count(size: int, span: int, stride: int, low: int, high: int, ceil_m
 def _problem(call: WindowedArguments, mode: str, **geometry: Any) -> Pooling:
     dtype = call.arrays["x"].dtype
     call.require(
-        all(isinstance(size, int) for size in call.spatial), "x's spatial sizes must not be symbolic"
+        all(isinstance(size, int) for size in call.spatial),
+        "x's spatial sizes must not be symbolic",
     )
     integers = mode == "max" and jnp.issubdtype(dtype, jnp.integer)
     return Pooling(
@@ -52,7 +55,13 @@ def _problem(call: WindowedArguments, mode: str, **geometry: Any) -> Pooling:
 
 
 def _regular(
-    call: WindowedArguments, mode: str, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    call: WindowedArguments,
+    mode: str,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
 ) -> Pooling:
     window, strides = _window_and_stride(call, kernel_size, stride)
     dilations = call.sizes("dilation", dilation)
@@ -61,13 +70,17 @@ def _regular(
         call, mode, output=(), window=window, stride=strides, dilation=dilations, low=low, high=high
     )
     axes = zip(call.spatial, problem.span, strides, low, high)
-    return dataclasses.replace(problem, output=tuple(_window_count(*axis, ceil_mode) for axis in axes))
+    return dataclasses.replace(
+        problem, output=tuple(_window_count(*axis, ceil_mode) for axis in axes)
+    )
 
 
 def _adaptive(call: WindowedArguments, mode: str, output_size: Any) -> Pooling:
     call.require(0 not in call.spatial, "x's spatial axes must not be empty")
     wanted = zip(call.spatial, call.per_axis("output_size", output_size))
-    output = tuple(n if size is None else call.integer("output_size", size, 0) for n, size in wanted)
+    output = tuple(
+        n if size is None else call.integer("output_size", size, 0) for n, size in wanted
+    )
     ones, zeros = (1,) * call.rank, (0,) * call.rank
     problem = _problem(
         call, mode, output=output, window=ones, stride=ones, dilation=ones, low=zeros, high=zeros
@@ -82,7 +95,9 @@ def _adaptive(call: WindowedArguments, mode: str, output_size: Any) -> Pooling:
     return dataclasses.replace(problem, window=window, stride=window, adaptive=False)
 
 
-def _pool_with_indices(problem: Pooling, options: Options, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _pool_with_indices(
+    problem: Pooling, options: Options, x: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     y, taps = pool_with_taps(problem, options, x)
     return y, positions_of(problem, taps)
 
@@ -122,7 +137,9 @@ def avg_pool(
 ) -> jax.Array:
     """Each window's mean, or its sum over `divisor_override`."""
     call = WindowedArguments("avg_pool", channels_last, x=x)
-    divisor = None if divisor_override is None else call.integer("divisor_override", divisor_override)
+    divisor = (
+        None if divisor_override is None else call.integer("divisor_override", divisor_override)
+    )
     call.require(divisor != 0, "divisor_override must not be zero")
     problem = _regular(call, "avg", kernel_size, stride, padding, 1, ceil_mode)
     problem = dataclasses.replace(problem, count_padding=bool(count_include_pad), divisor=divisor)
@@ -130,14 +147,20 @@ def avg_pool(
 
 
 def adaptive_max_pool(
-    x: ArrayLike, output_size: OutputSize, return_indices: bool = False, *, channels_last: bool = False
+    x: ArrayLike,
+    output_size: OutputSize,
+    return_indices: bool = False,
+    *,
+    channels_last: bool = False,
 ) -> Any:
     """`max_pool` with windows chosen to give `output_size`, in which None keeps an axis."""
     call = WindowedArguments("adaptive_max_pool", channels_last, x=x)
     return _max(call, _adaptive(call, "max", output_size), return_indices)
 
 
-def adaptive_avg_pool(x: ArrayLike, output_size: OutputSize, *, channels_last: bool = False) -> jax.Array:
+def adaptive_avg_pool(
+    x: ArrayLike, output_size: OutputSize, *, channels_last: bool = False
+) -> jax.Array:
     """`avg_pool` with windows chosen to give `output_size`, in which None keeps an axis."""
     call = WindowedArguments("adaptive_avg_pool", channels_last, x=x)
     return dispatch(pool, _adaptive(call, "avg", output_size), call.arrays["x"])

@@ -50,7 +50,11 @@ def _transpose(
 
 
 def _batch(
-    primitive: Primitive, operands: Sequence[jax.Array], axes: Axes, problem: Convolution, options: Options
+    primitive: Primitive,
+    operands: Sequence[jax.Array],
+    axes: Axes,
+    problem: Convolution,
+    options: Options,
 ) -> tuple[jax.Array, int]:
     """Folds the mapped axis into the axis that the mapped tensors, the result among them, share."""
     size = mapped_size(operands, axes)
@@ -59,8 +63,8 @@ def _batch(
     if unmapped == _FILTER:
         return fold_into_batch(primitive, operands, axes, problem, options)
     if size == 0:
-        (result,) = problem.results
-        return jnp.zeros_like(operands[0], result.dtype, shape=(0, *result.shape)), 0
+        shape, dtype, _ = problem.results[0]
+        return jnp.zeros_like(operands[0], dtype, shape=(0, *shape)), 0
 
     # Per role: the axis to fold into, and how many groups lie outside the mapped axis there.
     groups = problem.groups
@@ -90,7 +94,11 @@ def _batch(
 
 
 def _batch_fused(
-    primitive: Primitive, operands: Sequence[jax.Array], axes: Axes, problem: Convolution, options: Options
+    primitive: Primitive,
+    operands: Sequence[jax.Array],
+    axes: Axes,
+    problem: Convolution,
+    options: Options,
 ) -> tuple[jax.Array, int]:
     if all(tensor.batched or axis is None for tensor, axis in zip(problem.operands, axes)):
         return fold_into_batch(primitive, operands, axes, problem, options)

@@ -45,7 +45,11 @@ def mapped_size(operands: Sequence[jax.Array], axes: Axes) -> int:
 
 
 def fold_into_batch(
-    primitive: Primitive, operands: Sequence[jax.Array], axes: Axes, problem: Problem, options: Options
+    primitive: Primitive,
+    operands: Sequence[jax.Array],
+    axes: Axes,
+    problem: Problem,
+    options: Options,
 ) -> Any:
     """The batching rule for a call whose mapped operands all have a batch axis."""
     size = mapped_size(operands, axes)
@@ -53,7 +57,9 @@ def fold_into_batch(
         merged(batching.bdim_at_front(operand, axis, size), 0, 0) if tensor.batched else operand
         for operand, axis, tensor in zip(operands, axes, problem.operands)
     ]
-    results = bind(primitive, dataclasses.replace(problem, batch=size * problem.batch), options, *folded)
+    results = bind(
+        primitive, dataclasses.replace(problem, batch=size * problem.batch), options, *folded
+    )
     results = jax.tree.map(lambda result: split(result, 0, size, problem.batch), results)
     return results, jax.tree.map(lambda _: 0, results)
 
@@ -62,7 +68,9 @@ def _device_count(axis_context: Any) -> int:
     """The devices over which XLA, rather than `shard_map`, may partition the call."""
     if isinstance(axis_context, mlir.SPMDAxisContext):
         sizes = axis_context.mesh.shape
-        return math.prod(size for axis, size in sizes.items() if axis not in axis_context.manual_axes)
+        return math.prod(
+            size for axis, size in sizes.items() if axis not in axis_context.manual_axes
+        )
     return getattr(axis_context, "num_devices", 1)
 
 
@@ -76,7 +84,9 @@ def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options
     choice = choose(problem, options, slicing)
     if choice.unsupported and options.strict:
         raise UnsupportedError(f"only the reference route accepts {problem}: {choice.reason}")
-    return mlir.lower_fun(lambda *arrays: choice.run(problem, options, slicing, *arrays))(ctx, *operands)
+    return mlir.lower_fun(lambda *arrays: choice.run(problem, options, slicing, *arrays))(
+        ctx, *operands
+    )
 
 
 def new_primitive(

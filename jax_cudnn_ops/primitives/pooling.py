@@ -66,7 +66,9 @@ def _linear_transpose(cotangent: Any, *operands: Any, problem: Pooling, options:
     return [None] * len(winners) + [bind(linear_pool_p, transposed, options, *winners, cotangent)]
 
 
-def _unpool_transpose(cotangent: Any, positions: jax.Array, x: Any, problem: Unpooling, **_: Any) -> Any:
+def _unpool_transpose(
+    cotangent: Any, positions: jax.Array, x: Any, problem: Unpooling, **_: Any
+) -> Any:
     if isinstance(cotangent, ad.Zero) or problem.is_empty:
         return None, None
     # As in PyTorch, values that share a position each get its whole cotangent.

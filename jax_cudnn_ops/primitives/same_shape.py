@@ -43,7 +43,9 @@ def _derivative_jvp(primals: Any, tangents: Any, problem: SameShape, options: Op
     return result, sum(terms[1:], terms[0])
 
 
-def _derivative_transpose(cotangent: Any, *operands: Any, problem: SameShape, options: Options) -> Any:
+def _derivative_transpose(
+    cotangent: Any, *operands: Any, problem: SameShape, options: Options
+) -> Any:
     *kept, _ = operands
     if isinstance(cotangent, ad.Zero):
         return [None] * len(operands)

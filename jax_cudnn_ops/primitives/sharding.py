@@ -20,7 +20,9 @@ def keeping(array: Any, axes: Sequence[int]) -> NamedSharding:
     return NamedSharding(sharding.mesh, PartitionSpec(*spec))
 
 
-def with_auto_axes(function: Callable[..., Any], out_sharding: NamedSharding, *operands: Any) -> Any:
+def with_auto_axes(
+    function: Callable[..., Any], out_sharding: NamedSharding, *operands: Any
+) -> Any:
     mesh = out_sharding.mesh
     if not mesh.explicit_axes:
         return function(*operands)

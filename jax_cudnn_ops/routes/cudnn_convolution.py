@@ -56,6 +56,8 @@ def _describe(problem: Convolution, options: Options, settings: Attributes) -> C
 
 
 def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    if gpu is None and problem.dtype == "int8":
+        return []  # Many int8 problems have no exact engine, and only a GPU can tell which.
     if gpu is None:
         # The handler will pick an engine. This is room for one that copies every tensor.
         copies = 2 * sum(tensor.nbytes for tensor in problem.tensors) + 2**24
@@ -77,17 +79,19 @@ def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequ
 
 
 def _worth_timing(problem: Convolution, engines: list[extension.Engine]) -> list[extension.Engine]:
-    """Keeps one of the engines that compile, since each costs up to a second, where one may win.
-
-    That is on channels-last data: where cuDNN ranks it first (depthwise, most epilogues), and
-    with groups or dilation, which the best precompiled engines lack.
-    """
+    """Compiling takes a second, so keeps one engine that does, and only where it may win."""
     precompiled = [engine for engine in engines if not engine.compiles_at_run_time]
     first = next((engine for engine in engines if engine.compiles_at_run_time), None)
     if not precompiled or first is None:
         return precompiled or engines[:2]
-    unusual = (problem.groups > 1 and not problem.is_depthwise) or problem.span != problem.window
-    if problem.channels_last and (first is engines[0] or unusual):
+    better_as_forward = (problem.kind, set(problem.stride)) == ("input_gradient", {1})
+    if not problem.channels_last or (problem.is_depthwise and better_as_forward):
+        return precompiled
+    if problem.is_depthwise and first is engines[0]:
+        return [first, precompiled[0]]  # It has no rival, so one witness will do.
+    # The best precompiled engines lack dilation and wide groups.
+    wide_groups = problem.groups > 1 and problem.channels >= 16 * problem.groups
+    if first is engines[0] or wide_groups or problem.span != problem.window:
         return [engine for engine in engines if engine is first or not engine.compiles_at_run_time]
     return precompiled
 

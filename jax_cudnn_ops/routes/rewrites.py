@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -120,7 +119,9 @@ def in_floats(problem: Problem) -> Rewritten | None:
 
     floating = replace(problem, dtype=dtype, result_dtype=dtype, precision="default")
     width = jnp.dtype(dtype).itemsize
-    return Rewritten(floating, Merit.RIVAL, (first + second) * (1 + width) + result * (4 + width), around)
+    return Rewritten(
+        floating, Merit.RIVAL, (first + second) * (1 + width) + result * (4 + width), around
+    )
 
 
 def as_forward(problem: Problem) -> Rewritten | None:
@@ -164,7 +165,8 @@ def mirrored(problem: Problem) -> Rewritten | None:
         return None
 
     def around(run: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
-        return [jnp.flip(*run(*(jnp.flip(operand, 1) for operand in operands)), 1)]
+        (result,) = run(*(jnp.flip(operand, 1) for operand in operands))
+        return [jnp.flip(result, 1)]
 
     leaning = replace(problem, leans_forward=not problem.leans_forward)
     return Rewritten(leaning, Merit.LAST_RESORT, _copying_all(problem), around)

@@ -14,6 +14,7 @@ from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Tensor
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 _BLOCK = 2**20
+_FEWEST_BLOCKS = 32
 _ALIGNMENT = 256
 _HELPER_THREADS = 2**17
 _POISON = 0
@@ -33,13 +34,16 @@ class _Memory(NamedTuple):
 
 
 def _allocate(gpu: Gpu, size: int) -> _Memory:
-    """Borrows from JAX's pool. Sizes are rounded up, because each new one costs a compilation."""
-    blocks = max(-(-size // _BLOCK), 1)
-    step = 2 ** max(blocks.bit_length() - 3, 0)
-    blocks = -(-blocks // step) * step
+    """Borrows from JAX's pool."""
     stats = gpu.device.memory_stats() or {}
-    if blocks * _BLOCK > stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0):
+    room = stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+    blocks = -(-size // _BLOCK)
+    if blocks * _BLOCK > room:
         raise NoRoomError
+    # Each new size costs a compilation, so sizes are rounded up while memory is plentiful.
+    rounded = max(1 << (blocks - 1).bit_length(), _FEWEST_BLOCKS)
+    if 4 * rounded * _BLOCK < room:
+        blocks = rounded
     try:
         with jax.default_device(gpu.device):
             # Waiting also lets earlier work finish, which may still be using this memory.
@@ -60,7 +64,9 @@ class Bench:
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._memory = _allocate(gpu, sum(sizes))
         self._workspace = _Memory(None, 0, 0)
-        *addresses, self._extremes = (self._memory.address + sum(sizes[:i]) for i in range(len(sizes)))
+        *addresses, self._extremes = (
+            self._memory.address + sum(sizes[:i]) for i in range(len(sizes))
+        )
         operands, results = len(problem.operands), len(problem.results)
         self._operands = addresses[:operands]
         self._results = addresses[operands : operands + results], addresses[operands + results :]

@@ -47,7 +47,9 @@ def _text(key: dict[str, Any]) -> str:
     return json.dumps(key, sort_keys=True)
 
 
-def remembered(problem: Problem, options: Options, gpu: Gpu, choose: Callable[[], Choice]) -> Choice:
+def remembered(
+    problem: Problem, options: Options, gpu: Gpu, choose: Callable[[], Choice]
+) -> Choice:
     """The known choice, or else `choose`'s. Only timed choices are worth a file."""
     key = _key(problem, options, gpu)
     place = (options.cache_dir, _text(key))
@@ -85,11 +87,13 @@ def cache_info() -> CacheInfo:
     keys = {_text(key) for key, _ in stored_choices()}
     with _lock:
         keys |= {key for owner, key in _memory if owner == folder}
-        return CacheInfo(_counts["hits"], _counts["disk_hits"], _counts["misses"], len(keys), folder)
+        return CacheInfo(
+            _counts["hits"], _counts["disk_hits"], _counts["misses"], len(keys), folder
+        )
 
 
 def clear_cache() -> None:
-    """Forgets every choice, and the compiled code on disk. Programs already compiled keep theirs."""
+    """Forgets every choice, and the code on disk. Programs already compiled keep theirs."""
     with _lock:
         _memory.clear()
         _counts.clear()

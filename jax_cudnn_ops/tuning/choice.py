@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -27,8 +27,12 @@ class Choice:
     @property
     def summary(self) -> str:
         shown = {"engine": "engine", "TILE": "tile", "LANES": "lanes"}
-        settings = [f"{word} {self.settings[key]}" for key, word in shown.items() if key in self.settings]
-        return ", ".join([self.reason, *settings, *(name.replace("_", " ") for name in self.rewrites)])
+        settings = [
+            f"{word} {self.settings[key]}" for key, word in shown.items() if key in self.settings
+        ]
+        return ", ".join(
+            [self.reason, *settings, *(name.replace("_", " ") for name in self.rewrites)]
+        )
 
     def _steps(self, problem: Problem) -> list[Rewritten]:
         steps = []
@@ -55,9 +59,10 @@ class Choice:
             return reference.run(problem, *operands, cuda=True)
         steps = self._steps(problem)
         call = self.call(one_slice(problem, slicing), options)
+        run: Callable[..., Sequence[jax.Array]]
         run = functools.partial(ffi.run, call, steps[-1].problem if steps else problem, slicing)
         for step in reversed(steps):
-            run = functools.partial(step.around, run)  # type: ignore[assignment]
+            run = functools.partial(step.around, run)
         return run(*operands)
 
 

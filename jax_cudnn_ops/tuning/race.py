@@ -26,6 +26,11 @@ _SECONDS_A_PROBLEM = 0.9
 # Convolutions of this many multiplications are first run on a fraction of their data.
 _PROBE_FROM_PRODUCTS = 10**8
 _PROBE_FRACTION = 16
+_FIXED_COST_US = 200
+# A candidate this many times slower than the best also rules out its engine's other knobs.
+_HOPELESS = 8
+# After this many such engines, those that cuDNN ranks lower still are not tried.
+_MOST_HOPELESS = 2
 # Candidates within this factor of the fastest are timed again, with care.
 _CLOSE = 1.2
 _MOST_FINALISTS = 5
@@ -137,24 +142,34 @@ class _Heat:
         probe = _probe_of(problem)
         deadline = _deadline(_SECONDS_A_VARIANT, self._options)
         tried: list[_Runner] = []
+        hopeless: set[object] = set()
         # Shown on a terminal only.
         for route, settings in tqdm(self._entries, f"tuning {problem}", leave=False, disable=None):
             if time.monotonic() > deadline and any(r.is_independent_of(tried[0]) for r in tried):
                 return
+            given_up = len(hopeless) >= _MOST_HOPELESS and not settings.get("compiles")
+            if given_up or settings.get("engine", -1) in hopeless:
+                continue
             # An engine that compiles would have to do so twice.
             worth_probing = time_to_beat < math.inf and not settings.get("compiles")
             runner = self._time(route, probe, settings) if probe and worth_probing else None
-            if runner and runner.time_us > time_to_beat:
+            # A short run's time is mostly fixed cost, so its fraction proves less.
+            if runner and runner.time_us > min(time_to_beat, time_to_beat / 4 + _FIXED_COST_US):
                 self._dropped.append(runner)
             elif runner := self._time(route, problem, settings):
                 time_to_beat = min(time_to_beat, runner.time_us)
                 yield runner
             if runner:
                 tried.append(runner)
+                limit = time_to_beat * (1 if runner in self._dropped else _HOPELESS)
+                if runner.time_us > limit and self._options.selection != "exhaustive":
+                    hopeless.add(settings.get("engine"))
 
     def _time_with_care(self, finalists: Sequence[_Runner]) -> None:
         launches = min(math.ceil(_MICROSECONDS_A_ROUND / max(finalists[0].time_us, 1)), 20)
-        rounds = min(math.ceil(_MICROSECONDS_A_FINALIST / max(finalists[0].time_us, 1)), _MOST_ROUNDS)
+        rounds = min(
+            math.ceil(_MICROSECONDS_A_FINALIST / max(finalists[0].time_us, 1)), _MOST_ROUNDS
+        )
         # There and back, so that a drifting clock favours nobody.
         times: list[list[float]] = [[] for _ in finalists]
         for at in (*range(len(finalists)), *reversed(range(len(finalists)))):
@@ -189,7 +204,9 @@ def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | No
         if best and (settled or time.monotonic() > deadline):
             break
         overhead = variant.traffic / _BYTES_A_MICROSECOND
-        floor = sum(tensor.nbytes for tensor in variant.problem.tensors) / _BYTES_A_MICROSECOND / 1.5
+        floor = (
+            sum(tensor.nbytes for tensor in variant.problem.tensors) / _BYTES_A_MICROSECOND / 1.5
+        )
         if overhead + floor >= best_cost:
             continue
         winner = _Heat(variant, gpu, options).winner(best_cost - overhead)

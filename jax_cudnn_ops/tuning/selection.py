@@ -2,22 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.errors import CudnnError
-from jax_cudnn_ops.ffi import Slicing
+from jax_cudnn_ops.ffi import Attributes, Slicing
 from jax_cudnn_ops.gpu import Gpu, local_gpu
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
-from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
-from jax_cudnn_ops.routes.route import INDEX_LIMIT
+from jax_cudnn_ops.routes.route import INDEX_LIMIT, Route
 from jax_cudnn_ops.tuning.bench import NoRoomError
 from jax_cudnn_ops.tuning.cache import remembered
 from jax_cudnn_ops.tuning.choice import Choice, one_slice
+from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.race import race, try_plan
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
 
@@ -53,20 +53,28 @@ def _no_candidate(options: Options) -> Choice:
     )
 
 
-def _first_that_builds(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+def _in_order(
+    variants: Sequence[Variant], gpu: Gpu | None, options: Options
+) -> Iterator[tuple[Variant, Route, Attributes]]:
     for variant in variants:
         for route in variant.routes:
             for settings in route.candidates(variant.problem, options, gpu):
-                if plan := try_plan(route, variant.problem, settings, gpu, options):
-                    settings = {**settings, "workspace": plan.workspace_bytes}
-                    return Choice(route.name, "heuristic", variant.rewrites, settings)
+                yield variant, route, settings
+
+
+def _first_that_builds(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+    for variant, route, settings in _in_order(variants, gpu, options):
+        if plan := try_plan(route, variant.problem, settings, gpu, options):
+            settings = {**settings, "workspace": plan.workspace_bytes}
+            return Choice(route.name, "heuristic", variant.rewrites, settings)
     return _no_candidate(options)
 
 
-def _ahead_of_time(variant: Variant, options: Options) -> Choice:
-    route = variant.routes[0]
-    settings = {"workspace": 0, **route.candidates(variant.problem, options, None)[0]}
-    return Choice(route.name, "heuristic, with no GPU at hand", variant.rewrites, settings)
+def _ahead_of_time(variants: Sequence[Variant], options: Options) -> Choice:
+    for variant, route, settings in _in_order(variants, None, options):
+        reason = "heuristic, with no GPU at hand"
+        return Choice(route.name, reason, variant.rewrites, {"workspace": 0, **settings})
+    return _no_candidate(options)
 
 
 def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
@@ -101,7 +109,7 @@ def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
         return _unsupported(refusal)
     gpu = local_gpu()
     if gpu is None:
-        return _ahead_of_time(variants[0], options)
+        return _ahead_of_time(variants, options)
     if gpu.fault:
         return _unsupported(gpu.fault)
     try:

@@ -42,7 +42,9 @@ def batch_groups_as_features(x: jax.Array, groups: int) -> jax.Array:
 def apply_epilogue(problem: Convolution, y: jax.Array, *addends: jax.Array) -> jax.Array:
     total = widened(y)
     for addend in addends:
-        per_feature = addend.reshape(1, problem.features, *[1] * problem.rank) if addend.ndim == 1 else addend
+        per_feature = (
+            addend.reshape(1, problem.features, *[1] * problem.rank) if addend.ndim == 1 else addend
+        )
         total += widened(per_feature)
     return (ACTIVATE[problem.activation](total) if problem.activation else total).astype(y.dtype)
 
@@ -93,7 +95,9 @@ def _tap_by_tap(problem: Convolution, lhs: jax.Array, rhs: jax.Array, sweep: _Sw
     def add_tap(tap: jax.Array, total: jax.Array) -> jax.Array:
         seen = lhs
         for axis, at in enumerate(jnp.unravel_index(tap, window)):
-            seen = lax.dynamic_slice_in_dim(seen, at * sweep.rhs_dilation[axis], reach[axis], axis + 2)
+            seen = lax.dynamic_slice_in_dim(
+                seen, at * sweep.rhs_dilation[axis], reach[axis], axis + 2
+            )
             seen = lax.slice_in_dim(seen, 0, None, sweep.stride[axis], axis + 2)
         seen = seen.reshape(batch, groups, 1, group_channels, -1).astype(dtype)
         weights = lax.dynamic_index_in_dim(taps, tap, axis=4).astype(dtype)
@@ -129,5 +133,7 @@ def _convolve(problem: Convolution, a: jax.Array, b: jax.Array, cuda: bool) -> j
 def run(
     problem: Convolution, a: jax.Array, b: jax.Array, *addends: jax.Array, cuda: bool
 ) -> jax.Array:
-    result = filled(problem.results[0], 0, a) if problem.is_empty else _convolve(problem, a, b, cuda)
+    result = (
+        filled(problem.results[0], 0, a) if problem.is_empty else _convolve(problem, a, b, cuda)
+    )
     return apply_epilogue(problem, result, *addends) if problem.has_epilogue else result
