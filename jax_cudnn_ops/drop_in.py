@@ -41,7 +41,7 @@ def conv_general_dilated(
     call = functools.partial(
         lax.conv_general_dilated,
         window_strides=window_strides,
-        padding=padding,
+        padding=_static(padding),
         lhs_dilation=lhs_dilation,
         rhs_dilation=rhs_dilation,
         dimension_numbers=dimension_numbers,
@@ -70,7 +70,7 @@ def conv_transpose(
     call = functools.partial(
         lax.conv_transpose,
         strides=strides,
-        padding=padding,
+        padding=_static(padding),
         rhs_dilation=rhs_dilation,
         dimension_numbers=dimension_numbers,
         transpose_kernel=transpose_kernel,
@@ -79,6 +79,18 @@ def conv_transpose(
         use_consistent_padding=use_consistent_padding,
     )
     return _rerouted(call, lhs, rhs)
+
+
+def _static(padding: Any) -> Any:
+    """Padding with its JAX arrays as lists: inside our trace, their elements would be tracers."""
+    return jax.tree.map(
+        lambda part: (
+            part.tolist()
+            if isinstance(part, jax.Array) and not isinstance(part, jax.core.Tracer)
+            else part
+        ),
+        padding,
+    )
 
 
 def precision_name(precision: Any) -> str:
@@ -120,6 +132,7 @@ class _Recipe:
     # A convolution with both kinds of stride is a transposed one, of which these steps are kept.
     kept_steps: Sizes
     dtype: str
+    weak_type: bool
 
 
 def _working_dtypes(given: Any, wanted: Any) -> tuple[str, str]:
@@ -190,7 +203,7 @@ def _recipe(
         scattered=is_scattered(lhs, numbers.lhs_spec[0]) or is_scattered(rhs, None),
     )
     if lhs_dilation == ones:
-        return _Recipe(problem, numbers, batch_groups, ones, result.dtype.name)
+        return _Recipe(problem, numbers, batch_groups, ones, result.dtype.name, result.weak_type)
 
     # lax ties its tensors by out * stride + tap * dilation - low = lhs * lhs_dilation. With the
     # taps reversed, that makes lhs the output, and out * stride the image, of a strided one.
@@ -204,7 +217,7 @@ def _recipe(
         stride=lhs_dilation,
         low=tuple(span - 1 - before for span, before in zip(problem.span, low)),
     )
-    return _Recipe(transposed, numbers, batch_groups, strides, result.dtype.name)
+    return _Recipe(transposed, numbers, batch_groups, strides, result.dtype.name, result.weak_type)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
@@ -219,4 +232,9 @@ def _follow(recipe: _Recipe, options: Options, lhs: jax.Array, rhs: jax.Array) -
     result = convolve(problem, options, lhs, rhs)
     if any(step != 1 for step in recipe.kept_steps):
         result = lax.slice(result, (0,) * result.ndim, result.shape, (1, 1, *recipe.kept_steps))
-    return lax.convert_element_type(result, recipe.dtype).transpose(np.argsort(out_spec))
+    result = lax.convert_element_type(result, recipe.dtype).transpose(np.argsort(out_spec))
+    if not recipe.weak_type:
+        return result
+    return lax.convert_element_type_p.bind(
+        result, new_dtype=result.dtype, weak_type=True, sharding=None
+    )

@@ -40,6 +40,7 @@ def cudnn_folders(memory_map: str | None = None) -> list[str]:
 def _start_cudnn(gpu: Gpu) -> Gpu:
     try:
         extension.start_cudnn(gpu.ordinal)
+        extension.nvrtc_version()  # cuDNN's engines need it, and so does the tuner.
         if len(folders := cudnn_folders()) > 1:
             raise CudnnError(f"two copies are loaded, from {' and '.join(folders)}")
     except OutOfMemoryError:

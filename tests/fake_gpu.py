@@ -31,6 +31,7 @@ class FakeGpu:
         monkeypatch.setattr(selection, "local_gpu", lambda: self.gpu)
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
+        monkeypatch.setattr(selection, "free_bytes", lambda gpu: 2**20)
         monkeypatch.setattr(race, "Bench", self._bench)
 
     def _rank(self, ordinal, attributes, exhaustive):

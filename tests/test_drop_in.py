@@ -219,6 +219,14 @@ def test_lists_numpy_integers_and_lower_case_name_the_same_problem():
     assert problem([2, 2], [[0, 1], [0, 1]], **typed) == clean
 
 
+def test_weak_types_and_padding_in_a_jax_array_are_as_in_lax():
+    arguments = jnp.full((1, 1, 3), 1.0), jnp.full((1, 1, 2), 2.0), (1,), jnp.array([[1, 0]])
+    ours, theirs = (module.conv_general_dilated(*arguments) for module in (jco, lax))
+    assert ours.weak_type
+    assert jax.typeof(ours) == jax.typeof(theirs)
+    assert ours.ravel().tolist() == [2, 4, 4]
+
+
 def test_lhs_dilation_is_an_input_gradient():
     (row,) = jco.explain(
         lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"),

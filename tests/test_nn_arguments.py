@@ -37,6 +37,8 @@ MISTAKES = [
     (lambda x: nn.max_pool(x, 2, padding="same"), "padding takes static integers"),
     (lambda x: nn.avg_pool(x, 2, divisor_override=0), "divisor_override"),
     (lambda x: nn.avg_pool(x.astype(int), 2), "floating-point"),
+    (lambda x: nn.max_pool(x.astype("float8_e4m3fn"), 2), "16, 32 or 64 bits, not float8"),
+    (lambda x: nn.tanh(x + 0j), "16, 32 or 64 bits, not complex"),
     (lambda x: nn.adaptive_avg_pool(x, (1, 2, 3)), "output_size needs one entry"),
     (lambda x: nn.max_unpool(x, INDICES[0], 2), "indices must have the shape"),
     (lambda x: nn.max_unpool(x, x, 2), "indices must be integers"),

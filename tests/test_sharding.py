@@ -84,6 +84,20 @@ def test_vmap_over_an_explicitly_sharded_axis():
     assert jax.typeof(actual).sharding.spec == P("x", None, None, None)
 
 
+@pytest.mark.parametrize("layer", [nn.conv, nn.conv_transpose])
+@pytest.mark.parametrize("x_is_placed", [False, True])
+def test_layers_take_sharded_parameters(layer, x_is_placed):
+    def loss(*arrays):
+        return jnp.sum(layer(*arrays, channels_last=True) ** 2)
+
+    mesh, arrays = mesh_of(AxisType.Explicit), (X, W.T, W[0, 0, 0])
+    placed = [place(mesh, array, "x") for array in arrays]
+    expected = jax.grad(loss, (0, 1, 2))(*arrays)
+    with jax.set_mesh(mesh):
+        actual = jax.grad(loss, (0, 1, 2))(placed[0] if x_is_placed else X, *placed[1:])
+    assert_close(actual, expected)
+
+
 def layers(x, w):
     last = {"channels_last": True}
     y = conv(jco, x, w) + nn.conv(x, w.T, w[0, 0, 0], padding=1, activation="tanh", **last)

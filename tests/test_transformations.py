@@ -188,6 +188,13 @@ def test_eager_calls(jit_disabled):
     )
 
 
+@pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn])
+def test_debug_nans_names_the_primitive(transform):
+    x = jnp.full((1, 1, 2), np.inf)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"nan.*jco_conv_forward"):
+        transform(nn.conv)(x, np.array([[[1.0, -1.0]]]))
+
+
 def test_threads_get_the_single_threaded_results():
     def work(number):
         rng = np.random.default_rng(number)

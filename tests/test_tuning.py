@@ -69,6 +69,10 @@ def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
     assert engine() is None
     with pytest.raises(jco.UnsupportedError, match="no candidate runs it correctly"):
         engine(strict=True)
+    as_a_new_process()
+    fake.timed.clear()
+    assert engine() is None
+    assert not fake.timed
 
 
 def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
@@ -87,6 +91,12 @@ def test_without_memory_to_spare_the_heuristic_choice_is_not_cached(fake):
     assert engine() == 0
     assert jco.cache_info().entries == 0
     fake.has_room = True
+    assert engine() == 1
+
+
+def test_without_memory_to_spare_a_large_workspace_is_passed_over(fake):
+    fake.has_room = False
+    fake.engines = [Engine(30, workspace_bytes=2**29), Engine(31)]
     assert engine() == 1
 
 
@@ -196,12 +206,14 @@ def test_tuning_shows_progress_on_a_terminal_only(fake, capsys, monkeypatch):
     assert "tuning conv bfloat16 3x8x8x8" in capsys.readouterr().err
 
 
-def test_unusable_cudnn_gives_a_warning_and_the_reference(fake, monkeypatch):
-    def missing(ordinal):
-        raise jco.CudnnError("libcudnn.so.9: cannot open shared object file")
+@pytest.mark.parametrize("loader", ["start_cudnn", "nvrtc_version"])
+def test_a_missing_library_gives_a_warning_and_the_reference(fake, monkeypatch, loader):
+    def missing(*_):
+        raise jco.CudnnError("libsome.so.9: cannot open shared object file")
 
-    monkeypatch.setattr(extension, "start_cudnn", missing)
-    with pytest.warns(UserWarning, match=r"libcudnn.so.9: cannot open.*cuda12 or cuda13") as caught:
+    monkeypatch.setattr(extension, "start_cudnn", lambda ordinal: None)
+    monkeypatch.setattr(extension, loader, missing)
+    with pytest.warns(UserWarning, match=r"libsome.so.9: cannot open.*cuda12 or cuda13") as caught:
         fake.gpu = gpu._start_cudnn(fake.gpu)
     assert [engine(), engine((3, 8, 8, 8))] == [None, None]
     assert len(caught) == 1
@@ -217,6 +229,7 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
     )
     folders = gpu.cudnn_folders(memory_map)
     monkeypatch.setattr(extension, "start_cudnn", lambda ordinal: None)
+    monkeypatch.setattr(extension, "nvrtc_version", lambda: (13, 0))
     monkeypatch.setattr(gpu, "cudnn_folders", lambda: folders)
     with pytest.warns(UserWarning, match="from /my env/nvidia/cudnn/lib and /usr/lib"):
         assert gpu._start_cudnn(fake.gpu).fault

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_ops.problem import Sizes
+from jax_cudnn_ops.problem import FLOATS, Sizes
 
 Size = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
@@ -34,8 +34,10 @@ class Arguments:
 
     def float_dtype(self) -> str:
         dtype = jnp.result_type(*self.arrays.values())
-        if not jnp.issubdtype(dtype, jnp.floating):
-            raise self.error(f"x must have a floating-point type, not {dtype}", TypeError)
+        if dtype.name not in FLOATS:
+            raise self.error(
+                f"x must have a floating-point type of 16, 32 or 64 bits, not {dtype}", TypeError
+            )
         return dtype.name
 
     def integer(self, name: str, value: Any, least: int | None = None) -> int:

@@ -12,6 +12,7 @@ from jax_cudnn_ops.drop_in import precision_name
 from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments
 from jax_cudnn_ops.nn.dispatch import dispatch
 from jax_cudnn_ops.primitives.convolution import convolve
+from jax_cudnn_ops.primitives.sharding import keeping, with_auto_axes
 from jax_cudnn_ops.problem import ACTIVATIONS, Convolution, Sizes
 from jax_cudnn_ops.routes.reference.arithmetic import widened
 
@@ -67,6 +68,12 @@ def _activation(call: WindowedArguments, activation: Any) -> str | None:
         f"activation must be None or one of {ACTIVATIONS}, got {activation!r}",
     )
     return name
+
+
+def _with_bias(y: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
+    # Broadcast in f32, so that the bias's gradient is summed in f32.
+    spread = lax.broadcast_in_dim(widened(bias.astype(y.dtype)), y.shape, (axis,))
+    return (widened(y) + spread).astype(y.dtype)
 
 
 def conv(
@@ -183,7 +190,5 @@ def conv_transpose(
     y = dispatch(convolve, problem, call.arrays["x"], call.arrays["weight"])
     if bias is None:
         return y
-    shape = [1] * y.ndim
-    shape[-1 if channels_last else 1] = problem.channels
-    # Added in f32, so that the bias's gradient is summed in f32.
-    return (widened(y) + widened(call.arrays["bias"].astype(dtype)).reshape(shape)).astype(dtype)
+    add = functools.partial(_with_bias, axis=y.ndim - 1 if channels_last else 1)
+    return with_auto_axes(add, keeping([0], y, call.arrays["bias"]), y, call.arrays["bias"])

@@ -37,6 +37,6 @@ def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> 
     kept = (
         [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
     )
-    out_sharding = keeping(x, range(x.ndim) if isinstance(problem, SameShape) else kept)
+    out_sharding = keeping(range(x.ndim) if isinstance(problem, SameShape) else kept, *arrays)
     run = functools.partial(_in_layout, body, problem, current_options())
     return with_auto_axes(run, out_sharding, *arrays)

@@ -15,10 +15,10 @@ from jax_cudnn_ops.problem import SameShape
 def _apply(function: str, x: ArrayLike, axis: Any = None) -> jax.Array:
     call = Arguments(function, x=x)
     array = call.arrays["x"]
-    if jnp.issubdtype(array.dtype, jnp.complexfloating):
-        raise call.error("x must be real", TypeError)
-    is_float = jnp.issubdtype(array.dtype, jnp.floating)
-    dtype = array.dtype if is_float or function == "relu" else jnp.result_type(float)
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        dtype = call.float_dtype()
+    else:
+        dtype = (array.dtype if function == "relu" else jnp.result_type(float)).name
     if function.endswith("softmax"):
         axis, rank = call.integer("axis", axis), max(array.ndim, 1)
         call.require(-rank <= axis < rank, f"axis {axis} is out of range")
@@ -29,7 +29,7 @@ def _apply(function: str, x: ArrayLike, axis: Any = None) -> jax.Array:
     problem = SameShape(
         kind="forward",
         function=function,
-        dtype=dtype.name,
+        dtype=dtype,
         batch=batched.shape[0],
         sample=batched.shape[1:],
         axis=1 if axis == 0 else axis,

@@ -1,6 +1,7 @@
 """What every primitive shares: abstract evaluation, eager calls, lowering and batching."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import batching, mlir, xla
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.errors import UnsupportedError
@@ -94,11 +95,6 @@ def new_primitive(
 ) -> Primitive:
     primitive = Primitive(f"jco_{name}")
     primitive.multiple_results = multiple_results
-    compiled = jax.jit(primitive.bind, static_argnames=("problem", "options"))
-
-    def run_eagerly(*operands: jax.Array, **params: Any) -> Any:
-        with jax.disable_jit(False):
-            return compiled(*operands, **params)
 
     def abstract_eval(*operands: Any, problem: Problem, options: Options) -> Any:
         given = [(operand.shape, operand.dtype.name) for operand in operands]
@@ -113,7 +109,7 @@ def new_primitive(
     def batch(operands: Sequence[jax.Array], axes: Axes, **params: Any) -> Any:
         return batching_rule(primitive, operands, axes, **params)
 
-    primitive.def_impl(run_eagerly)
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(abstract_eval)
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, _lower_to_reference)

@@ -13,11 +13,14 @@ def is_scattered(array: Any, batch_axis: int | None) -> bool:
     return any(axes is not None for axis, axes in enumerate(spec.partitions) if axis != batch_axis)
 
 
-def keeping(array: Any, axes: Sequence[int]) -> NamedSharding:
-    """The array's sharding along `axes`, and none along the others."""
-    sharding = jax.typeof(array).sharding
-    spec = (part if axis in axes else None for axis, part in enumerate(sharding.spec.partitions))
-    return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+def keeping(axes: Sequence[int], first: Any, *others: Any) -> NamedSharding:
+    """The first array's sharding along `axes` only, on the mesh that any of the arrays is on."""
+    shardings = [jax.typeof(array).sharding for array in (first, *others)]
+    mesh = next((s.mesh for s in shardings if not s.mesh.empty), shardings[0].mesh)
+    spec = (
+        part if axis in axes else None for axis, part in enumerate(shardings[0].spec.partitions)
+    )
+    return NamedSharding(mesh, PartitionSpec(*spec))
 
 
 def with_auto_axes(

@@ -1,6 +1,7 @@
 """Device memory and test data on which to time and compare a problem's candidates."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ class NoRoomError(Exception):
     """JAX's memory pool cannot spare what timing needs."""
 
 
+def free_bytes(gpu: Gpu) -> int:
+    stats = gpu.device.memory_stats() or {}
+    return stats.get("bytes_limit", sys.maxsize) - stats.get("bytes_in_use", 0)
+
+
 class _Memory(NamedTuple):
     owner: Any
     address: int
@@ -35,8 +41,7 @@ class _Memory(NamedTuple):
 
 def _allocate(gpu: Gpu, size: int) -> _Memory:
     """Borrows from JAX's pool."""
-    stats = gpu.device.memory_stats() or {}
-    room = stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+    room = free_bytes(gpu)
     blocks = -(-size // _BLOCK)
     if blocks * _BLOCK > room:
         raise NoRoomError

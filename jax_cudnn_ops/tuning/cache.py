@@ -50,7 +50,7 @@ def _text(key: dict[str, Any]) -> str:
 def remembered(
     problem: Problem, options: Options, gpu: Gpu, choose: Callable[[], Choice]
 ) -> Choice:
-    """The known choice, or else `choose`'s. Only timed choices are worth a file."""
+    """The known choice, or else `choose`'s. Heuristic choices are not worth a file."""
     key = _key(problem, options, gpu)
     place = (options.cache_dir, _text(key))
     timed = options.selection != "heuristic"
@@ -66,7 +66,7 @@ def remembered(
         else:
             _counts["misses"] += 1
             choice = choose()
-            if store and choice.time_us is not None:
+            if store:
                 store.write(key, dataclasses.asdict(choice))
         _memory[place] = choice
         if len(_memory) > _MOST_IN_MEMORY:

@@ -14,7 +14,7 @@ from jax_cudnn_ops.gpu import Gpu, local_gpu
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
 from jax_cudnn_ops.routes.route import INDEX_LIMIT, Route
-from jax_cudnn_ops.tuning.bench import NoRoomError
+from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
 from jax_cudnn_ops.tuning.cache import remembered
 from jax_cudnn_ops.tuning.choice import Choice, one_slice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
@@ -88,7 +88,11 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
     try:
         choice = remembered(problem, options, gpu, decide)
     except NoRoomError:
-        choice = _first_that_builds(variants, gpu, options)
+        # Most of what little is free must be left for the program's own results.
+        limit = min(options.workspace_limit, free_bytes(gpu) // 4)
+        choice = _first_that_builds(
+            variants, gpu, dataclasses.replace(options, workspace_limit=limit)
+        )
         choice = dataclasses.replace(choice, reason=f"{choice.reason} (no memory free for timing)")
     if choice.route != "reference":
         ensure_compiled(choice.call(problem, options), gpu, options)
