@@ -63,6 +63,7 @@ def check_on_host(route, problem, operands, rng, folder):
         "-w",
         "-shared",
         "-fPIC",
+        "-fno-gnu-unique",  # Or the libraries in one process would share their constants.
         "-fsanitize=alignment",
         "-fsanitize-undefined-trap-on-error",
     ]
