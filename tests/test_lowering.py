@@ -49,7 +49,8 @@ def test_each_pass_is_one_call_with_the_true_geometry():
 
 
 def test_a_transposed_convolution_writes_no_zeros():
-    text = cuda_text(lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"), X, W)
+    with jco.options(selection="heuristic"):
+        text = cuda_text(lambda x, w: jco.conv_transpose(x, w, (2, 2), "SAME"), X, W)
     assert 'kind = "input_gradient"' in text
     assert "stablehlo.pad" not in text
 

@@ -75,6 +75,21 @@ def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
     assert not fake.timed
 
 
+def test_a_rewrite_must_gain_more_than_its_own_launch(fake, monkeypatch):
+    def plan(ordinal, family, attributes):
+        built = fake._plan(ordinal, family, attributes)
+        built.time_us -= gain * (attributes["low"] == attributes["high"])
+        return built
+
+    monkeypatch.setattr(extension, "plan", plan)
+    chosen = []
+    for gain in (1, 5):
+        jco.clear_cache()
+        engine(layer={"padding": [(0, 1), (0, 1)]})
+        chosen += [(gain, choice.rewrites) for _, choice in cache.stored_choices()]
+    assert chosen == [(1, []), (5, ["evenly_padded"])]
+
+
 def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
     fake.engines = [Engine(100), Engine(90), Engine(1e6)]
     assert engine((64, 64, 64, 64)) == 1

@@ -40,6 +40,7 @@ _MICROSECONDS_A_ROUND = 300
 _MOST_WITNESSES = 3
 # What XLA's copies achieve on a recent data-centre GPU. It prices a rewrite's extra traffic.
 _BYTES_A_MICROSECOND = 2.5e6
+_MICROSECONDS_A_REWRITE = 2  # For the launch of its kernel.
 
 
 @dataclasses.dataclass(eq=False)
@@ -204,6 +205,7 @@ def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | No
         if best and (settled or time.monotonic() > deadline):
             break
         overhead = variant.traffic / _BYTES_A_MICROSECOND
+        overhead += _MICROSECONDS_A_REWRITE * len(variant.rewrites)
         floor = (
             sum(tensor.nbytes for tensor in variant.problem.tensors) / _BYTES_A_MICROSECOND / 1.5
         )
