@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import functools
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -85,7 +87,8 @@ class Contestant:
     def __init__(self, contender: str, workload: Workload) -> None:
         self.contender, self.workload = contender, workload
         layer = jax_layers.lax_layer if contender == "lax" else jax_layers.our_layer
-        self._step = jax_layers.step_of(layer(workload), workload)
+        self._layer = layer(workload)
+        self._step = jax_layers.step_of(self._layer, workload)
 
     @contextlib.contextmanager
     def _arguments(self) -> Iterator[list[jax.Array]]:
@@ -103,11 +106,25 @@ class Contestant:
             figures: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
             if self.contender != "lax":
                 figures["error"] = _checked_error(self.workload, results)
+                figures |= self._memory(arguments)
                 figures["tuned"] = jco.cache_info().misses
                 report = jco.explain(self._step, *arguments)
                 figures["routes"] = [
                     f"{r.op}: {r.route}, {r.reason}, {r.time_us} us" for r in report
                 ]
+        return figures
+
+    def _memory(self, arguments: Sequence[jax.Array]) -> dict[str, float]:
+        lowered = self._step.lower(*arguments)
+        workspaces = map(int, re.findall(r"workspace = (\d+)", lowered.as_text()))
+        figures = {
+            "workspace_mib": max(workspaces) / 2**20,
+            "scratch_mib": lowered.compile().memory_analysis().temp_size_in_bytes / 2**20,
+        }
+        if self.workload.op == "max_pool":
+            y, pullback = jax.eval_shape(functools.partial(jax.vjp, self._layer), arguments[1])
+            kept = sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(pullback))
+            figures["kept_bytes_an_output"] = kept / y.size
         return figures
 
     def time(self, clock: Callable[[Step], float]) -> float:

@@ -17,6 +17,7 @@ from workloads import Workload, load_workloads
 
 # contender -> workload -> figure
 Figures = dict[str, dict[str, dict[str, Any]]]
+KEPT = "kept_bytes_an_output"
 PEERS = ("lax", "torch")
 
 
@@ -45,6 +46,8 @@ def table(workloads: Sequence[Workload], figures: Figures) -> str:
         "first call": ("ours", "first_call_s"),
         "warm": ("warm", "first_call_s"),
         "lax's first call": ("lax", "first_call_s"),
+        "workspace": ("ours", "workspace_mib"),
+        "scratch": ("ours", "scratch_mib"),
     }
     columns = {title: source for title, source in columns.items() if source[0] in figures}
     rows = [
@@ -54,13 +57,14 @@ def table(workloads: Sequence[Workload], figures: Figures) -> str:
     formats = [
         "",
         ".0f",
-        *(".0f" if figure == "gpu_us" else ".2f" for _, figure in columns.values()),
+        *(".2f" if figure == "first_call_s" else ".0f" for _, figure in columns.values()),
     ]
     return tabulate(rows, ["workload", "floor", *columns], "pipe", floatfmt=formats)
 
 
-def targets(workloads: Sequence[Workload], figures: Figures) -> str:
-    """Each target whose workloads and peers were measured, by GPU time and by wall clock."""
+def targets(figures: Figures) -> str:
+    """Each target whose workloads and peers were all measured, by GPU time and by wall clock."""
+    workloads = load_workloads()
     convolutions = [w.name for w in workloads if w.is_convolution]
     pools = [w.name for w in workloads if w.family == "pool"]
     speed_targets: list[tuple[str, Sequence[str], Sequence[str], Any, float]] = [
@@ -101,7 +105,7 @@ def targets(workloads: Sequence[Workload], figures: Figures) -> str:
     def first_calls(contender: str) -> list[float]:
         return [figures[contender][name]["first_call_s"] for name in convolutions]
 
-    if convolutions:
+    if set(convolutions) <= set(ours):
         limits = [("first call, worst", max(first_calls("ours")), 5.0)]
         limits.append(("first call with a warm cache, worst", max(first_calls("warm")), 0.5))
         if "lax" in figures:
@@ -143,14 +147,16 @@ def main() -> None:
             figures[contender] = measure(contender, workloads, Path(scratch))
             if arguments.json:
                 arguments.json.write_text(json.dumps(figures, indent=1))
-    print("Microseconds of GPU time a step; first calls in seconds.\n")
-    print(table(workloads, figures), targets(workloads, figures), sep="\n\n")
+    print("Microseconds of GPU time a step; first calls in seconds; memory in MiB.\n")
+    print(table(workloads, figures), targets(figures), sep="\n\n")
     start_ups = (
         f"{who} {rows['start_up']['first_call_s']:.2f} s"
         for who, rows in figures.items()
         if who != "torch"
     )
     print("\nOnce a process, on a tiny layer:", ", ".join(start_ups))
+    if kept := [row[KEPT] for row in figures["ours"].values() if KEPT in row]:
+        print(f"Bytes an output that max pooling keeps for its gradient, at most: {max(kept):g}")
     print(
         "Problems tuned with a warm cache:", max(row["tuned"] for row in figures["warm"].values())
     )

@@ -90,3 +90,22 @@ def test_the_integer_fallback_for_cuda(seed):
         ]
         by_taps = jax.jit(functools.partial(reference.run, problem, cuda=True))(*operands)
         np.testing.assert_array_equal(by_taps, reference.run(problem, *operands), strict=True)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rank", "groups", "runs_channels_last"),
+    [
+        ("bfloat16", 2, 1, True),
+        ("bfloat16", 2, 8, True),
+        ("bfloat16", 3, 8, False),
+        ("float64", 2, 1, None),
+    ],
+)
+def test_the_layout_that_is_tried_first(dtype, rank, groups, runs_channels_last, channels_last):
+    x, w = jnp.ones((8,) * (rank + 2), dtype), jnp.ones((8, 8 // groups, *[3] * rank), dtype)
+    (row,) = jco.explain(lambda: nn.conv(x, w, groups=groups, channels_last=channels_last))
+    first = find_variants(row.problem, Options())[0][0].problem
+    assert first.channels_last == (
+        channels_last if runs_channels_last is None else runs_channels_last
+    )

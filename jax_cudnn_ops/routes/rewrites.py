@@ -193,11 +193,15 @@ def other_layout(problem: Problem) -> Rewritten | None:
     """Has XLA transpose the tensors around the call."""
     merit = Merit.LAST_RESORT
     if isinstance(problem, Convolution):
-        # Tensor cores want channels last. The engines for the rest often do not.
-        if not _on_tensor_cores(problem):
-            merit = Merit.RIVAL
-        elif not problem.channels_last:
+        # Tensor cores want channels last, and so do the engines for depthwise planes. Those for
+        # depthwise volumes want channels first.
+        planes = problem.is_depthwise and problem.rank < 3 and problem.channels % 8 == 0
+        volumes = problem.is_depthwise and problem.rank == 3
+        misplaced = volumes if problem.channels_last else (planes or _on_tensor_cores(problem))
+        if misplaced:
             merit = Merit.PREFERRED
+        elif not _on_tensor_cores(problem):
+            merit = Merit.RIVAL
     elif not (isinstance(problem, SameShape) and problem.channels_last):
         return None
     # A layer's three passes share their transposes, two in three of which are needed.

@@ -201,8 +201,11 @@ def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | No
     best, best_cost = None, math.inf
     deadline = _deadline(_SECONDS_A_PROBLEM, options)
     for variant in variants:
-        settled = variant.last_resorts and options.selection != "exhaustive"
-        if best and (settled or time.monotonic() > deadline):
+        # An engine that compiles is specialised to the problem, and other variants rarely beat it.
+        settled = best and (
+            variant.last_resorts or best.settings.get("compiles") or time.monotonic() > deadline
+        )
+        if settled and options.selection != "exhaustive":
             break
         overhead = variant.traffic / _BYTES_A_MICROSECOND
         overhead += _MICROSECONDS_A_REWRITE * len(variant.rewrites)
