@@ -1,6 +1,7 @@
 """The door to the extension's handlers: their registration and the partitionable custom call."""
 
 import atexit
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cudnn_ops import _extension as extension
-from jax_cudnn_ops.problem import Problem, Tensor
+from jax_cudnn_ops.problem import Convolution, Problem, Tensor
 
 Attributes = Mapping[str, int | float | str | Sequence[int]]
 
@@ -33,6 +34,11 @@ class Slicing(NamedTuple):
     def slices(self) -> int:
         return self.shards * self.pieces
 
+    def one_slice(self, problem: Problem) -> Problem:
+        if self.slices == 1:
+            return problem
+        return dataclasses.replace(problem, batch=problem.batch // self.slices, sliced=True)
+
 
 def target_name(family: str) -> str:
     """Programs get stored, so a change to a family's attributes needs a new version."""
@@ -45,16 +51,21 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]
 
 
-def run(call: Call, problem: Problem, slicing: Slicing, *operands: jax.Array) -> list[jax.Array]:
+def run(
+    call: Call, problem: Problem, slicing: Slicing, *operands: jax.Array, in_place: bool = False
+) -> list[jax.Array]:
     """Emits the custom call. Only for use while lowering.
 
     Every buffer is [slices, elements], so that XLA can partition the call along its first axis.
     A tensor without a batch is copied to each slice on the way in, and summed on the way out.
+    With `in_place`, the result may share the last operand's buffer.
     """
     slices = slicing.slices
 
     def stored(tensor: Tensor) -> tuple[int, ...]:
         axes = tuple(range(len(tensor.shape)))
+        if isinstance(problem, Convolution) and problem.features_last and not tensor.batched:
+            return (*axes[2:], 1, 0)
         return (0, *axes[2:], 1) if problem.channels_last and len(axes) > 2 else axes
 
     def pack(array: jax.Array, tensor: Tensor) -> jax.Array:
@@ -76,6 +87,7 @@ def run(call: Call, problem: Problem, slicing: Slicing, *operands: jax.Array) ->
         *map(pack, operands, problem.operands),
         target=target_name(call.family),
         buffers=tuple(buffers),
+        in_place=in_place,
         attributes=tuple(
             (name, tuple(value) if isinstance(value, list) else value)
             for name, value in call.attributes.items()
@@ -101,7 +113,9 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> Any:
     )
 
 
-def _lowering(ctx: Any, *operands: Any, target: str, attributes: Any, **_: Any) -> Any:
+def _lowering(
+    ctx: Any, *operands: Any, target: str, attributes: Any, in_place: bool, **_: Any
+) -> Any:
     def typed(value: Any) -> Any:
         if isinstance(value, str):
             return value
@@ -111,7 +125,10 @@ def _lowering(ctx: Any, *operands: Any, target: str, attributes: Any, **_: Any) 
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
         "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out),
     }
-    rule = jax.ffi.ffi_lowering(target, extra_attributes=partitioning)
+    aliases = {len(operands) - 1: 0} if in_place else {}
+    rule = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=aliases, extra_attributes=partitioning
+    )
     return rule(ctx, *operands, **{name: typed(value) for name, value in attributes if value != ()})
 
 

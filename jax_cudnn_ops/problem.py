@@ -103,6 +103,11 @@ class Windowed(Problem):
         return len(self.image)
 
     @property
+    def is_symbolic(self) -> bool:
+        geometry = self.window + self.stride + self.low + self.dilation
+        return super().is_symbolic or not all(isinstance(size, int) for size in geometry)
+
+    @property
     def span(self) -> Sizes:
         return tuple((k - 1) * d + 1 for k, d in zip(self.window, self.dilation))
 
@@ -145,6 +150,8 @@ class Convolution(Windowed):
     bias: bool = False
     residual: bool = False
     activation: str | None = None
+    # The filter lies in memory as window, channels, features: Flax's order, not cuDNN's.
+    features_last: bool = False
 
     @property
     def name(self) -> str:
@@ -172,6 +179,10 @@ class Convolution(Windowed):
     @property
     def results(self) -> tuple[Tensor, ...]:
         return (self._by_role[2]._replace(dtype=self.result_dtype),)
+
+    @property
+    def products(self) -> int:
+        return self.output_tensor.size * math.prod(self.filter_tensor.shape[1:])
 
     @property
     def is_depthwise(self) -> bool:
@@ -235,13 +246,15 @@ class Pooling(Windowed):
     floor(o * image / output) to ceil((o + 1) * image / output), and `window` is the longest.
     """
 
-    mode: str  # "max" or "avg"
+    mode: str  # "max" or "avg"; `explain` also names lax's other reductions.
     high: Sizes
     adaptive: bool = False
     count_padding: bool = True
     divisor: int | None = None
     # A maximum's derivatives find the winners from (x, y), as cuDNN must, and not from taps.
     by_value: bool = False
+    # lax's winner is not PyTorch's: padding competes as -inf, and a NaN loses to what follows it.
+    selects_as_lax: bool = False
 
     @property
     def name(self) -> str:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import types
+from concurrent.futures import Future
 
 import jax
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.tuning import race, selection
+from jax_cudnn_ops.tuning import heat, selection
 
 
 @dataclasses.dataclass
@@ -26,13 +27,21 @@ class FakeGpu:
     def __init__(self, monkeypatch):
         self.engines = [Engine(30), Engine(10), Engine(20)]
         self.timed = []  # (engine, batch)
+        self.compiled = []  # Calls.
         self.has_room = True
         self.gpu = Gpu(jax.devices("cpu")[0], 0, "Fake GPU", 90, 91900)
         monkeypatch.setattr(selection, "local_gpu", lambda: self.gpu)
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
         monkeypatch.setattr(selection, "free_bytes", lambda gpu: 2**20)
-        monkeypatch.setattr(race, "Bench", self._bench)
+        monkeypatch.setattr(heat, "Bench", self._bench)
+        monkeypatch.setattr(heat, "start_compiling", self._compile)
+
+    def _compile(self, call, gpu):
+        self.compiled.append(call)
+        done = Future()
+        done.set_result(None)
+        return done
 
     def _rank(self, ordinal, attributes, exhaustive):
         return [
@@ -48,7 +57,7 @@ class FakeGpu:
             **vars(engine), id=attributes["engine"], batch=attributes["image"][0]
         )
 
-    def _bench(self, problem, gpu, options):
+    def _bench(self, problem, gpu):
         if not self.has_room:
             raise selection.NoRoomError
 

@@ -27,7 +27,7 @@ from jax_cudnn_ops.gpu import local_gpu
 from jax_cudnn_ops.primitives import core
 from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.race import try_plan
+from jax_cudnn_ops.tuning.heat import try_plan
 
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
 NWC = ("NWC", "WIO", "NWC")

@@ -102,10 +102,10 @@ def test_the_integer_fallback_for_cuda(seed):
         ("float64", 2, 1, None),
     ],
 )
-def test_the_layout_that_is_tried_first(dtype, rank, groups, runs_channels_last, channels_last):
+def test_the_layout_that_cudnn_tries_first(dtype, rank, groups, runs_channels_last, channels_last):
     x, w = jnp.ones((8,) * (rank + 2), dtype), jnp.ones((8, 8 // groups, *[3] * rank), dtype)
     (row,) = jco.explain(lambda: nn.conv(x, w, groups=groups, channels_last=channels_last))
-    first = find_variants(row.problem, Options())[0][0].problem
+    first = find_variants(row.problem, Options(route="cudnn"))[0][0].problem
     assert first.channels_last == (
         channels_last if runs_channels_last is None else runs_channels_last
     )

@@ -24,10 +24,13 @@ def fake(monkeypatch):
     return FakeGpu(monkeypatch)
 
 
-def engine(shape=(2, 8, 8, 8), dtype="bfloat16", layer=None, **options):
+def engine(shape=(2, 8, 8, 8), dtype="bfloat16", layer=None, features=8, **options):
     """The engine that lowering writes into the call, or None for the reference."""
     layer = {"channels_last": True, **(layer or {})}
-    x, w = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct((8, shape[-1], 3, 3), dtype)
+    x, w = (
+        jax.ShapeDtypeStruct(shape, dtype),
+        jax.ShapeDtypeStruct((features, shape[-1], 3, 3), dtype),
+    )
     with jco.options(**options):
         found = re.search(r"engine = (\d+)", cuda_text(lambda x, w: nn.conv(x, w, **layer), x, w))
     return found and int(found[1])
@@ -92,7 +95,7 @@ def test_a_rewrite_must_gain_more_than_its_own_launch(fake, monkeypatch):
 
 def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
     fake.engines = [Engine(100), Engine(90), Engine(1e6)]
-    assert engine((64, 64, 64, 64)) == 1
+    assert engine((64, 64, 64, 64), features=64) == 1
     assert [batch for number, batch in fake.timed if number == 2] == [4]
 
 
@@ -189,9 +192,34 @@ def test_a_damaged_entry_is_tuned_again(fake, empty_cache):
 
 def test_a_format_1_cache_opens(fake, empty_cache):
     shutil.copytree(Path(__file__).parent / "stored" / "cache", empty_cache)
-    ((key, choice),) = cache.stored_choices()
-    assert key["label"] == "conv bfloat16 2x8x8x8 -> 2x8x6x6 window=3x3 channels_last"
-    assert (choice.route, choice.settings["engine"], choice.time_us) == ("cudnn", 1, 10)
+    stored = {key["label"]: choice for key, choice in cache.stored_choices()}
+    assert set(stored) == {
+        f"conv bfloat16 2x{n}x8x8 -> 2x{n}x6x6 window=3x3 channels_last" for n in (8, 64)
+    }
+    for choice in stored.values():
+        assert (choice.route, choice.settings["engine"], choice.time_us) == ("cudnn", 1, 10)
+
+    # A choice stands, unless a later release has new candidates for its problem.
+    fake.engines[2].time_us = 1
+    assert [engine((2, 8, 8, 64), features=64), engine()] == [1, 2]
+    assert jco.cache_info()[:4] == (0, 1, 1, 3)
+
+
+def test_compiling_does_not_use_up_the_other_engines_time(fake, monkeypatch):
+    def rank(*arguments):
+        engines = fake._rank(*arguments)
+        engines[0].compiles_at_run_time = True
+        return engines
+
+    def plan(ordinal, family, attributes):
+        clock[0] += 5 * attributes["compiles"]
+        return fake._plan(ordinal, family, attributes)
+
+    clock, fake.engines = [0], [Engine(30), Engine(20), Engine(10)]
+    monkeypatch.setattr(extension, "rank_engines", rank)
+    monkeypatch.setattr(extension, "plan", plan)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    assert engine() == 2
 
 
 def test_the_command_line_lists_and_clears(fake, empty_cache, capsys):

@@ -13,15 +13,14 @@ enum Reduction {
   average,
 };
 
+// Stored programs lack the constants that came later.
+#ifndef SELECTS_AS_LAX
+#define SELECTS_AS_LAX 0
+#endif
+
 using Index = INDEX;
 using Tap = TAP;
 constexpr Reduction kReduction = REDUCTION;
-
-constexpr int Pick(int axis, int depth, int height, int width) {
-  return axis == 0 ? depth : axis == 1 ? height : width;
-}
-constexpr int64 FloorDiv(int64 a, int64 b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
-constexpr int64 CeilDiv(int64 a, int64 b) { return FloorDiv(a + b - 1, b); }
 
 template <int kAxis>
 struct Axis {
@@ -109,6 +108,17 @@ inline Number Divisor(int d, int h, int w) {
 
 constexpr int TapIndex(int d, int h, int w) { return (d * Height::window + h) * Width::window + w; }
 
+inline Number MaxOrNan(Number a, Number b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kIsFloat && sizeof(Number) == 4) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(float(a)), "f"(float(b)));
+    return result;
+  }
+#endif
+  return (b > a) | (b != b) ? b : a;
+}
+
 struct Tile {
   Index outer, inner;
   Depth d;
@@ -116,17 +126,13 @@ struct Tile {
   Width w;
   Number values[kRows][kRowLength];
   int taps[kRows][kRowLength];
+  Number selected[kRows][kRowLength];  // The value at lax's tap, which may not be the maximum.
 
   explicit Tile(Index thread) {
-    const auto take = [&](Index count) {
-      const Index digit = thread % count;
-      thread /= count;
-      return digit;
-    };
-    inner = take(INNER / LANES) * LANES;
-    w.origin = take(Width::tiles) * Width::tile;
-    h.origin = take(Height::tiles) * Height::tile;
-    d.origin = take(Depth::tiles) * Depth::tile;
+    inner = Take(thread, INNER / LANES) * LANES;
+    w.origin = Take(thread, Width::tiles) * Width::tile;
+    h.origin = Take(thread, Height::tiles) * Height::tile;
+    d.origin = Take(thread, Depth::tiles) * Depth::tile;
     outer = thread;
   }
 
@@ -157,9 +163,11 @@ struct Tile {
       if (kReduction == selection && !BACKWARD && Exists(td, th, tw)) {
         picked = Load<LANES>(given + Destination(td, th, tw));
       }
-      const int first = TapIndex(d.FirstTap(td), h.FirstTap(th), w.FirstTap(tw));
+      const int first =
+          SELECTS_AS_LAX ? 0 : TapIndex(d.FirstTap(td), h.FirstTap(th), w.FirstTap(tw));
       UNROLLED for (int lane = 0; lane < LANES; ++lane) {
         values[row][tw * LANES + lane] = kReduction <= argmax ? Lowest() : Number(0);
+        selected[row][tw * LANES + lane] = Lowest();
         taps[row][tw * LANES + lane] = kReduction == argmax ? first : picked[lane];
       }
     });
@@ -186,7 +194,13 @@ struct Tile {
         const Number value = loaded[lane];
         Number& result = values[row][tw * LANES + lane];
         int& result_tap = taps[row][tw * LANES + lane];
-        if (kReduction <= argmax) {
+        if (SELECTS_AS_LAX) {
+          const Number rival = inside ? value : Lowest();
+          Number& holder = selected[row][tw * LANES + lane];
+          result_tap = holder >= rival ? result_tap : tap;
+          holder = holder >= rival ? holder : rival;
+          result = MaxOrNan(result, rival);
+        } else if (kReduction <= argmax) {
           // As in PyTorch: the first of equal maxima wins, and so does the last NaN.
           const bool wins = inside & ((value > result) | (value != value));
           result = wins ? value : result;

@@ -1,7 +1,12 @@
 // Goes before every kernel. NVRTC has no headers, so element types are defined here, under the
 // names NumPy gives them. Upper-case names are constants that the call defines.
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(128)
+constexpr int kThreadsPerBlock = 128;
+
+#define KERNEL extern "C" __global__ void __launch_bounds__(kThreadsPerBlock)
+// Limits a thread's registers, so that this many blocks fit on a multiprocessor.
+#define RESIDENT_KERNEL(blocks) \
+  extern "C" __global__ void __launch_bounds__(kThreadsPerBlock, blocks)
 #define UNROLLED _Pragma("unroll")
 
 using int8 = signed char;
@@ -40,6 +45,42 @@ struct bfloat16 {
   operator float() const { return __uint_as_float(uint32(bits) << 16); }
 };
 
+// Two 16-bit values in a word, the first in its low half. Each way is one instruction a value or
+// less.
+inline void Unpair(bfloat16, uint32 word, float& first, float& second) {
+  first = __uint_as_float(word << 16);
+  second = __uint_as_float(word & 0xffff0000);
+}
+
+inline void Unpair(float16, uint32 word, float& first, float& second) {
+  float16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0].bits), "=h"(halves[1].bits) : "r"(word));
+  first = halves[0];
+  second = halves[1];
+}
+
+template <typename Half>
+uint32 Pair(Half, float first, float second) {
+  return Half(first).bits | uint32(Half(second).bits) << 16;
+}
+
+#if __CUDA_ARCH__ >= 800
+inline uint32 Pair(bfloat16, float first, float second) {
+  uint32 word;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  return word;
+}
+
+inline uint32 Pair(float16, float first, float second) {
+  uint32 word;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(word) : "f"(first), "f"(second));
+  return word;
+}
+#endif
+
+template <typename T>
+void Unpair(T, uint32, T&, T&);
+
 float ArithmeticType(float16);
 float ArithmeticType(bfloat16);
 template <typename T>
@@ -54,6 +95,26 @@ constexpr bool kIsFloat = Number(0.5) != Number(0);
 inline Number Lowest() {
   if constexpr (kIsFloat) return __uint_as_float(0xff800000);
   return Number(-1) > Number(0) ? Number(0) : Number(1ull << (8 * sizeof(Number) - 1));
+}
+
+// One of a constant's three values.
+constexpr int Pick(int axis, int depth, int height, int width) {
+  return axis == 0 ? depth : axis == 1 ? height : width;
+}
+constexpr int64 FloorDiv(int64 a, int64 b) { return a >= 0 ? a / b : -((b - 1 - a) / b); }
+constexpr int64 CeilDiv(int64 a, int64 b) { return FloorDiv(a + b - 1, b); }
+constexpr int Gcd(int a, int b) { return b ? Gcd(b, a % b) : a; }
+
+// Takes the least significant digit off a mixed-radix number. Unsigned division is the cheaper.
+inline int32 Take(int32& number, int32 radix) {
+  const int32 digit = uint32(number) % radix;
+  number = uint32(number) / radix;
+  return digit;
+}
+inline int64 Take(int64& number, int64 radix) {
+  const int64 digit = uint64(number) % radix;
+  number = uint64(number) / radix;
+  return digit;
 }
 
 // Neighbours in memory that move in one instruction.

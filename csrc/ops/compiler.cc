@@ -25,6 +25,14 @@ const std::string& Word(const std::string& text) {
   return text;
 }
 
+// A file may start by including others.
+std::string Expanded(const std::string& file) {
+  const std::string directive = "#include \"";
+  if (!file.starts_with(directive)) return file;
+  const std::string name = file.substr(directive.size(), file.find('.') - directive.size());
+  return EmbeddedSources().at(name) + Expanded(file.substr(file.find('\n') + 1));
+}
+
 std::string Compile(const std::string& source, int architecture) {
   nvrtcProgram program;
   JCO_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "kernel.cu", 0, nullptr, nullptr);
@@ -58,7 +66,8 @@ std::string KernelSource(const Attributes& attributes) {
       source += "#define " + Word(name) + " " + (is_text ? Word(text) : text) + "\n";
     }
   }
-  return source + EmbeddedSources().at("prelude") + attributes.Lookup("kernel", EmbeddedSources());
+  return source + EmbeddedSources().at("prelude") +
+         Expanded(attributes.Lookup("kernel", EmbeddedSources()));
 }
 
 std::string KernelKey(const Attributes& attributes, int architecture) {

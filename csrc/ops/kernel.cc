@@ -9,41 +9,61 @@ namespace jco {
 namespace {
 
 constexpr unsigned kThreadsPerBlock = 128;  // As in prelude.cu.
-// Kernels stride over their work, so any grid is right; a larger one gains nothing.
+// Kernels with more work than this stride over it.
 constexpr int64_t kMostBlocks = 1 << 22;
 
+struct Stage {
+  CUfunction function;
+  unsigned blocks;
+};
+
+// A kernel takes the call's buffers, the workspace if it has one, and then the scalars. With
+// "finish_threads", a second kernel follows on the same arguments.
 class KernelPlan final : public Plan {
  public:
   KernelPlan(Device& device, const Attributes& attributes)
       : Plan(device),
         buffer_count_(attributes.List("slice_bytes").size()),
-        scalars_(attributes.List("scalars")),
-        blocks_(Narrow<unsigned>(std::clamp<int64_t>(
-            (attributes.Integer("threads") + kThreadsPerBlock - 1) / kThreadsPerBlock, 1,
-            kMostBlocks))) {
+        workspace_bytes_(attributes.Has("workspace") ? attributes.Integer("workspace") : 0),
+        scalars_(attributes.List("scalars")) {
     const std::string code = KernelCode(attributes, device.architecture());
     CUmodule module;
     JCO_DRIVER(cuModuleLoadData, &module, code.data());
     module_.reset(module);
-    JCO_DRIVER(cuModuleGetFunction, &function_, module, attributes.Text("kernel").c_str());
+    const std::string& name = attributes.Text("kernel");
+    AddStage(name, attributes.Integer("threads"));
+    if (attributes.Has("finish_threads")) {
+      AddStage(name + "_finish", attributes.Integer("finish_threads"));
+    }
   }
 
+  int64_t workspace_bytes() const override { return workspace_bytes_; }
   size_t buffer_count() const override { return buffer_count_; }
 
  private:
-  void Enqueue(CUstream stream, Buffers buffers, void*) override {
+  void AddStage(const std::string& name, int64_t threads) {
+    const int64_t blocks = (threads + kThreadsPerBlock - 1) / kThreadsPerBlock;
+    Stage stage{nullptr, Narrow<unsigned>(std::clamp<int64_t>(blocks, 1, kMostBlocks))};
+    JCO_DRIVER(cuModuleGetFunction, &stage.function, module_.get(), name.c_str());
+    stages_.push_back(stage);
+  }
+
+  void Enqueue(CUstream stream, Buffers buffers, void* workspace) override {
     std::vector<void*> arguments;
     for (void* const& buffer : buffers) arguments.push_back(const_cast<void**>(&buffer));
+    if (workspace_bytes_ > 0) arguments.push_back(&workspace);
     for (int64_t& scalar : scalars_) arguments.push_back(&scalar);
-    JCO_DRIVER(cuLaunchKernel, function_, blocks_, 1, 1, kThreadsPerBlock, 1, 1, 0, stream,
-               arguments.data(), nullptr);
+    for (const Stage& stage : stages_) {
+      JCO_DRIVER(cuLaunchKernel, stage.function, stage.blocks, 1, 1, kThreadsPerBlock, 1, 1, 0,
+                 stream, arguments.data(), nullptr);
+    }
   }
 
   const size_t buffer_count_;
+  const int64_t workspace_bytes_;
   Integers scalars_;
-  const unsigned blocks_;
   OwnedByDriver<CUmodule> module_{nullptr, Driver().cuModuleUnload};
-  CUfunction function_;
+  std::vector<Stage> stages_;
 };
 
 }  // namespace

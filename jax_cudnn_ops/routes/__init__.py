@@ -6,19 +6,20 @@ from jax_cudnn_ops.routes import (
     cudnn_convolution,
     cudnn_pooling,
     cudnn_same_shape,
+    kernel_banded,
+    kernel_convolution,
     kernel_pooling,
     kernel_softmax,
 )
 from jax_cudnn_ops.routes.route import Route
 
-# Part of every cache key. Raise it when a stored choice would mean something else, or be outdone.
-VERSION = 1
-
-# In order of preference, which decides where nothing is timed.
+# In order of preference, after those that excel at a problem. That decides where nothing is timed.
 ROUTES = (
     kernel_pooling.ROUTE,
     kernel_softmax.ROUTE,
     cudnn_convolution.ROUTE,
+    kernel_banded.ROUTE,
+    kernel_convolution.ROUTE,
     cudnn_pooling.ROUTE,
     cudnn_same_shape.ROUTE,
 )

@@ -8,9 +8,12 @@ from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import FLOATS, Convolution
+from jax_cudnn_ops.routes import kernel_convolution
 from jax_cudnn_ops.routes.route import Route, first_reason, lift, lift_shape
 
 _BEST_ALIGNMENT = 16
+# About the most that its engines reach on an H100 with under 8 channels or features.
+_FEW_CHANNEL_PRODUCTS_A_MICROSECOND = 40e6
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:
@@ -22,6 +25,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             f"cuDNN has no convolution for {problem.dtype}": not (problem.dtype in FLOATS or int8),
             "cuDNN's int8 convolution is forward and channels-last only": int8
             and not (problem.kind == "forward" and problem.channels_last),
+            "cuDNN wants the filter's features first": problem.features_last,
             "cuDNN takes no padding that is negative or as wide as the window": not all(
                 0 <= pad < span for pad, span in pads
             ),
@@ -70,7 +74,7 @@ def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequ
     except CudnnError:
         return []  # cuDNN rejects the graph itself.
     if options.selection == "autotune":
-        engines = _worth_timing(problem, engines)
+        engines = _worth_timing(problem, options, engines)
     stamp = [gpu.cudnn_version, gpu.architecture]
     return [
         {"engine": e.id, "knobs": e.knobs, "compiles": int(e.compiles_at_run_time), "stamp": stamp}
@@ -78,12 +82,16 @@ def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequ
     ]
 
 
-def _worth_timing(problem: Convolution, engines: list[extension.Engine]) -> list[extension.Engine]:
+def _worth_timing(
+    problem: Convolution, options: Options, engines: list[extension.Engine]
+) -> list[extension.Engine]:
     """Compiling takes a second, so keeps one engine that does, and only where it may win."""
     precompiled = [engine for engine in engines if not engine.compiles_at_run_time]
     first = next((engine for engine in engines if engine.compiles_at_run_time), None)
     if not precompiled or first is None:
         return precompiled or engines[:2]
+    if options.route == "auto" and problem.groups > 1 and kernel_convolution.suits(problem):
+        return precompiled  # Our own kernel beats those that compile.
     better_as_forward = (problem.kind, set(problem.stride)) == ("input_gradient", {1})
     if not problem.channels_last or (problem.is_depthwise and better_as_forward):
         return precompiled
@@ -96,4 +104,9 @@ def _worth_timing(problem: Convolution, engines: list[extension.Engine]) -> list
     return precompiled
 
 
-ROUTE = Route("cudnn", Convolution, _refusal, _describe, _candidates)
+def _least_us(problem: Convolution) -> float:
+    few_channels = problem.groups == 1 and min(problem.channels, problem.features) < 8
+    return few_channels * problem.products / _FEW_CHANNEL_PRODUCTS_A_MICROSECOND
+
+
+ROUTE = Route("cudnn", Convolution, _refusal, _describe, _candidates, least_us=_least_us)

@@ -18,6 +18,7 @@ def _refusal(problem: Pooling, options: Options) -> str | None:
     return first_reason(
         {
             **fixed_function_limits(problem),
+            f"cuDNN takes up to 3 spatial axes, not {problem.rank}": problem.rank > 3,
             "cuDNN's max pooling turns -inf into a finite number": problem.mode == "max"
             and options.route != "cudnn",
             "cuDNN's pooling gives no indices": uses_taps,

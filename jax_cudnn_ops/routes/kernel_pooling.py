@@ -24,6 +24,7 @@ def _refusal(problem: Pooling, options: Options) -> str | None:
         {
             f"no pooling kernel for {problem.dtype}": problem.dtype not in FLOATS + _INTEGERS,
             "the pooling kernel finds winners by tap": problem.by_value,
+            f"the pooling kernel takes up to 3 spatial axes, not {problem.rank}": problem.rank > 3,
             "the pooling kernel takes axes under 2^28": max(extents) >= 2**28,
         }
     )
@@ -73,6 +74,7 @@ def _describe(problem: Pooling, options: Options, settings: Attributes) -> Call:
         "ADAPTIVE": int(problem.adaptive),
         "COUNT_PADDING": int(problem.count_padding),
         "DIVISOR": _fixed_divisor(problem),
+        **({"SELECTS_AS_LAX": 1} if problem.selects_as_lax else {}),
     }
     return Call("kernel", attributes)
 

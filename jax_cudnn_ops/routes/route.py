@@ -28,14 +28,29 @@ class Route:
     describe: Callable[[Any, Options, Attributes], Call]
     # Settings to choose from, the most promising first. `gpu` is None when lowering ahead of time.
     candidates: Callable[[Any, Options, Gpu | None], Sequence[Attributes]] = _one_way
+    # Whether it is expected to beat the others, which puts it first.
+    excels: Callable[[Any], bool] = lambda problem: False
+    # A time that no candidate beats, in microseconds. The tuner skips a route that cannot win.
+    least_us: Callable[[Any], float] = lambda problem: 0
+    # The only rewrites that it needs or gains from, if not all.
+    gains_from: Sequence[str] | None = None
+    # It multiplies by zeros that the filter lacks, so its results need mending.
+    adds_zeros: bool = False
+    # Part of the cache key of each problem that it accepts. Raise it past every other route's and
+    # rewrite's when a stored choice would mean something else, or be outdone.
+    version: int = 1
 
     def call(self, problem: Problem, options: Options, settings: Attributes) -> Call:
-        family, attributes = self.describe(problem, options, settings)
-        common: Attributes = {
-            "problem": str(problem),
-            "slice_bytes": [tensor.nbytes for tensor in problem.tensors],
-        }
-        return Call(family, {**common, **attributes, **settings})
+        return complete_call(self.describe(problem, options, settings), problem, settings)
+
+
+def complete_call(call: Call, problem: Problem, settings: Attributes) -> Call:
+    """Adds the settings, and what every handler needs."""
+    common: Attributes = {
+        "problem": str(problem),
+        "slice_bytes": [tensor.nbytes for tensor in problem.tensors],
+    }
+    return Call(call.family, {**common, **call.attributes, **settings})
 
 
 def first_reason(reasons: dict[str, bool]) -> str | None:

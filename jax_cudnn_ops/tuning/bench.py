@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Tensor
-from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 _BLOCK = 2**20
 _FEWEST_BLOCKS = 32
+_MOST_SPARE_BLOCKS = 256
 _ALIGNMENT = 256
 _HELPER_THREADS = 2**17
 _POISON = 0
@@ -46,7 +45,8 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     if blocks * _BLOCK > room:
         raise NoRoomError
     # Each new size costs a compilation, so sizes are rounded up while memory is plentiful.
-    rounded = max(1 << (blocks - 1).bit_length(), _FEWEST_BLOCKS)
+    step = min(max(1 << (blocks - 1).bit_length(), _FEWEST_BLOCKS), _MOST_SPARE_BLOCKS)
+    rounded = -(-blocks // step) * step
     if 4 * rounded * _BLOCK < room:
         blocks = rounded
     try:
@@ -60,11 +60,19 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     return _Memory(owner, owner.unsafe_buffer_pointer(), blocks * _BLOCK)
 
 
+def helper_calls(problem: Problem) -> list[Call]:
+    """The kernels that a problem's bench launches, so that they can be compiled ahead."""
+    filled = {"uint8", *(tensor.dtype for tensor in problem.tensors)}
+    kernels = [("fill", dtype) for dtype in filled]
+    kernels += [("compare", tensor.dtype) for tensor in problem.results]
+    return [Call("kernel", {"kernel": name, "ELEMENT": dtype}) for name, dtype in kernels]
+
+
 class Bench:
     """Random operands for one problem, two sets of results, and a workspace."""
 
-    def __init__(self, problem: Problem, gpu: Gpu, options: Options) -> None:
-        self._problem, self._gpu, self._options = problem, gpu, options
+    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+        self._problem, self._gpu = problem, gpu
         tensors = [*problem.operands, *problem.results, *problem.results, Tensor((2,), "float64")]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._memory = _allocate(gpu, sum(sizes))
@@ -121,5 +129,4 @@ class Bench:
             "slice_bytes": [tensor.nbytes] * len(addresses),
             "scalars": [tensor.size, *scalars],
         }
-        ensure_compiled(Call("kernel", attributes), self._gpu, self._options)
         extension.plan(self._gpu.ordinal, "kernel", attributes).time(addresses, 0, 1, 1)

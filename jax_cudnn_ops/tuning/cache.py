@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_cudnn_ops import routes
 from jax_cudnn_ops.config import Options, current_options
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Problem
@@ -17,6 +16,8 @@ from jax_cudnn_ops.tuning.choice import Choice
 
 _MOST_IN_MEMORY = 4096
 _KEYED_OPTIONS = ("route", "selection", "deterministic", "allow_inexact", "workspace_limit")
+# Keys from before these fields existed must still be found, so they count only where set.
+_LATER_FIELDS = ("selects_as_lax", "features_last")
 
 # Held while choosing too: two stopwatches on one GPU would spoil each other.
 _lock = threading.RLock()
@@ -32,14 +33,15 @@ class CacheInfo(NamedTuple):
     path: Path | None
 
 
-def _key(problem: Problem, options: Options, gpu: Gpu) -> dict[str, Any]:
+def _key(problem: Problem, options: Options, gpu: Gpu, version: int) -> dict[str, Any]:
+    fields = dataclasses.asdict(problem)
     return {
         "label": str(problem),
-        "problem": dataclasses.asdict(problem),
+        "problem": {name: v for name, v in fields.items() if v or name not in _LATER_FIELDS},
         "options": {name: getattr(options, name) for name in _KEYED_OPTIONS},
         "gpu": gpu.model,
         "cudnn": gpu.cudnn_version,
-        "routes": routes.VERSION,
+        "routes": version,
     }
 
 
@@ -47,11 +49,16 @@ def _text(key: dict[str, Any]) -> str:
     return json.dumps(key, sort_keys=True)
 
 
+def is_stored(problem: Problem, options: Options, gpu: Gpu, version: int) -> bool:
+    folder, key = options.cache_dir, _key(problem, options, gpu, version)
+    return bool(folder and Store(folder, "choices").read(key))
+
+
 def remembered(
-    problem: Problem, options: Options, gpu: Gpu, choose: Callable[[], Choice]
+    problem: Problem, options: Options, gpu: Gpu, version: int, choose: Callable[[], Choice]
 ) -> Choice:
     """The known choice, or else `choose`'s. Heuristic choices are not worth a file."""
-    key = _key(problem, options, gpu)
+    key = _key(problem, options, gpu, version)
     place = (options.cache_dir, _text(key))
     timed = options.selection != "heuristic"
     store = Store(options.cache_dir, "choices") if options.cache_dir and timed else None

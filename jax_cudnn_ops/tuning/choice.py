@@ -8,9 +8,10 @@ import jax
 
 from jax_cudnn_ops import ffi
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.routes import reference, routes_for
-from jax_cudnn_ops.routes.rewrites import REWRITES, Rewritten
+from jax_cudnn_ops.problem import Problem, Tensor
+from jax_cudnn_ops.routes import ROUTES, reference
+from jax_cudnn_ops.routes.mending import Mending, call_for, mended, mending_of
+from jax_cudnn_ops.routes.rewrites import REWRITES, Merit, Rewritten
 from jax_cudnn_ops.routes.route import Route
 
 
@@ -26,7 +27,14 @@ class Choice:
 
     @property
     def summary(self) -> str:
-        shown = {"engine": "engine", "TILE": "tile", "LANES": "lanes"}
+        shown = {
+            "engine": "engine",
+            "TILE": "tile",
+            "CHUNK": "chunk",
+            "LANES": "lanes",
+            "BANDS": "bands",
+            "BLOCKS": "blocks",
+        }
         settings = [
             f"{word} {self.settings[key]}" for key, word in shown.items() if key in self.settings
         ]
@@ -35,21 +43,25 @@ class Choice:
         )
 
     def _steps(self, problem: Problem) -> list[Rewritten]:
+        """The rewrites, and then the route as a step that changes nothing."""
         steps = []
         for name in self.rewrites:
             step = REWRITES[name](problem)
             assert step, f"{name} does not apply to {problem}"
             steps.append(step)
             problem = step.problem
-        return steps
+        adds_zeros = self._route(problem).adds_zeros
+        return [*steps, Rewritten(problem, Merit.RIVAL, 0, adds_zeros=adds_zeros)]
 
-    def _route(self, problem: Problem, options: Options) -> Route:
-        return next(route for route in routes_for(problem, options) if route.name == self.route)
+    def _route(self, problem: Problem) -> Route:
+        return next(r for r in ROUTES if r.name == self.route and isinstance(problem, r.serves))
 
-    def call(self, problem: Problem, options: Options) -> ffi.Call:
+    def calls(self, problem: Problem, options: Options) -> list[ffi.Call]:
+        """The route's call, and any that mend its result."""
         steps = self._steps(problem)
-        final = steps[-1].problem if steps else problem
-        return self._route(final, options).call(final, options, self.settings)
+        final = steps[-1].problem
+        mendings = filter(None, _mendings(problem, steps))
+        return [self._route(final).call(final, options, self.settings), *map(call_for, mendings)]
 
     def run(
         self, problem: Problem, options: Options, slicing: ffi.Slicing, *operands: jax.Array
@@ -58,15 +70,28 @@ class Choice:
         if self.route == "reference":
             return reference.run(problem, *operands, cuda=True)
         steps = self._steps(problem)
-        call = self.call(one_slice(problem, slicing), options)
+        call = self.calls(slicing.one_slice(problem), options)[0]
         run: Callable[..., Sequence[jax.Array]]
-        run = functools.partial(ffi.run, call, steps[-1].problem if steps else problem, slicing)
-        for step in reversed(steps):
+        run = functools.partial(ffi.run, call, steps[-1].problem, slicing)
+        for step, mending in reversed(list(zip(steps, _mendings(problem, steps)))):
             run = functools.partial(step.around, run)
-        return run(*operands)
+            if mending:
+                run = functools.partial(mended, mending, slicing, run)
+        if slicing.shards == 1:
+            return run(*operands)
+        results = run(*map(_whole_if_unbatched, operands, problem.operands))
+        return list(map(_whole_if_unbatched, results, problem.results))
 
 
-def one_slice(problem: Problem, slicing: ffi.Slicing) -> Problem:
-    if slicing.slices == 1:
-        return problem
-    return dataclasses.replace(problem, batch=problem.batch // slicing.slices, sliced=True)
+def _whole_if_unbatched(array: jax.Array, tensor: Tensor) -> jax.Array:
+    """Gathers a sharded filter once. Otherwise XLA would share out each step of a rewrite."""
+    mesh = jax.typeof(array).sharding.mesh
+    if tensor.batched or not mesh.auto_axes:
+        return array
+    return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, jax.P()))
+
+
+def _mendings(problem: Problem, steps: Sequence[Rewritten]) -> list[Mending | None]:
+    """For each step that adds zeros, the mending of the problem that it started from."""
+    befores = [problem, *(step.problem for step in steps)]
+    return [mending_of(old) if step.adds_zeros else None for old, step in zip(befores, steps)]

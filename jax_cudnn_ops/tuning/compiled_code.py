@@ -1,12 +1,26 @@
-"""Keeps compiled GPU code on disk: our kernels', and that of cuDNN engines that compile."""
+"""Compiles GPU code, and keeps it on disk: our kernels', and that of cuDNN engines that compile."""
 
 import base64
 import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.store import Store
+
+_compilers = ThreadPoolExecutor(thread_name_prefix="jax_cudnn_ops")
+_in_flight: dict[str, Future[None]] = {}
+
+
+def start_compiling(call: Call, gpu: Gpu) -> Future[None]:
+    """Compiles one of our kernels in the background, unless that has begun already."""
+    name = extension.kernel_key(call.attributes, gpu.architecture)
+    if (future := _in_flight.get(name)) is None:
+        future = _compilers.submit(extension.compile_kernel, call.attributes, gpu.architecture)
+        _in_flight[name] = future
+        future.add_done_callback(lambda _: _in_flight.pop(name, None))
+    return future
 
 
 def ensure_compiled(call: Call, gpu: Gpu, options: Options) -> None:
@@ -25,7 +39,7 @@ def ensure_compiled(call: Call, gpu: Gpu, options: Options) -> None:
         extension.keep_code(name, base64.b64decode(stored))
         return
     if is_kernel:
-        extension.compile_kernel(call.attributes, gpu.architecture)
+        start_compiling(call, gpu).result()
     elif extension.find_code(name) is None:
         extension.plan(gpu.ordinal, call.family, call.attributes)
     if code := extension.find_code(name):

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import jax
 
@@ -15,10 +16,11 @@ from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
 from jax_cudnn_ops.routes.route import INDEX_LIMIT, Route
 from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
-from jax_cudnn_ops.tuning.cache import remembered
-from jax_cudnn_ops.tuning.choice import Choice, one_slice
+from jax_cudnn_ops.tuning.cache import is_stored, remembered
+from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
-from jax_cudnn_ops.tuning.race import race, try_plan
+from jax_cudnn_ops.tuning.heat import compile_entries, entries_of, try_plan
+from jax_cudnn_ops.tuning.race import race
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
 
 
@@ -72,9 +74,15 @@ def _first_that_builds(variants: Sequence[Variant], gpu: Gpu, options: Options) 
 
 def _ahead_of_time(variants: Sequence[Variant], options: Options) -> Choice:
     for variant, route, settings in _in_order(variants, None, options):
+        if cast(int, settings.get("workspace", 0)) > options.workspace_limit:
+            continue
         reason = "heuristic, with no GPU at hand"
         return Choice(route.name, reason, variant.rewrites, {"workspace": 0, **settings})
     return _no_candidate(options)
+
+
+def _version(variants: Sequence[Variant]) -> int:
+    return max(variant.version for variant in variants)
 
 
 def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
@@ -86,7 +94,7 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
             return pool.submit(race, variants, gpu, options).result() or _no_candidate(options)
 
     try:
-        choice = remembered(problem, options, gpu, decide)
+        choice = remembered(problem, options, gpu, _version(variants), decide)
     except NoRoomError:
         # Most of what little is free must be left for the program's own results.
         limit = min(options.workspace_limit, free_bytes(gpu) // 4)
@@ -95,8 +103,24 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
         )
         choice = dataclasses.replace(choice, reason=f"{choice.reason} (no memory free for timing)")
     if choice.route != "reference":
-        ensure_compiled(choice.call(problem, options), gpu, options)
+        for call in choice.calls(problem, options):
+            ensure_compiled(call, gpu, options)
     return choice
+
+
+def anticipate(problem: Problem, options: Options, slicing: Slicing) -> None:
+    """Starts to compile the kernels that choosing for `problem` would have to wait for."""
+    if options.selection == "heuristic" or problem.scattered or left_to_xla(problem, options):
+        return
+    problem = slicing.one_slice(problem)
+    (variants, _), gpu = find_variants(problem, options), local_gpu()
+    if (
+        variants
+        and gpu
+        and not gpu.fault
+        and not is_stored(problem, options, gpu, _version(variants))
+    ):
+        compile_entries(variants[0], entries_of(variants[0], gpu, options), gpu, options)
 
 
 def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
@@ -107,7 +131,7 @@ def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
         return _unsupported("its shapes are symbolic")
     if problem.scattered:
         return _unsupported("it is sharded along another axis than the batch")
-    problem = one_slice(problem, slicing)
+    problem = slicing.one_slice(problem)
     variants, refusal = find_variants(problem, options)
     if not variants:
         return _unsupported(refusal)

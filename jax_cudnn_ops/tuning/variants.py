@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.routes import routes_for
-from jax_cudnn_ops.routes.rewrites import REWRITES, Merit
+from jax_cudnn_ops.routes import mending, routes_for
+from jax_cudnn_ops.routes.rewrites import STAGES, Merit, Rewrite, Rewritten
 from jax_cudnn_ops.routes.route import Route
 
 
@@ -15,36 +15,65 @@ class Variant(NamedTuple):
 
     problem: Problem
     rewrites: tuple[str, ...] = ()
-    merits: tuple[Merit, ...] = ()
+    steps: tuple[Rewritten, ...] = ()
     traffic: int = 0
+    mendings: tuple[mending.Mending, ...] = ()
     routes: Sequence[Route] = ()
 
     @property
     def last_resorts(self) -> int:
-        return self.merits.count(Merit.LAST_RESORT)
+        return sum(step.merit is Merit.LAST_RESORT for step in self.steps)
+
+    @property
+    def version(self) -> int:
+        return max([*(step.version for step in self.steps), *(r.version for r in self.routes)])
+
+    @property
+    def rank(self) -> tuple[int, ...]:
+        """Lower is more promising."""
+        excelling = sum(route.excels(self.problem) for route in self.routes)
+        # Merits say what cuDNN likes.
+        merit = 0 if excelling else sum(step.merit for step in self.steps)
+        return self.last_resorts, -excelling, merit, self.traffic
 
 
-def _rewritings(variant: Variant, names: Sequence[str]) -> Iterator[Variant]:
+def _rewritings(
+    variant: Variant, stages: Sequence[Sequence[Rewrite]], options: Options
+) -> Iterator[Variant]:
     yield variant
-    for at, name in enumerate(names):
-        if step := REWRITES[name](variant.problem):
-            rewritten = Variant(
-                step.problem,
-                (*variant.rewrites, name),
-                (*variant.merits, step.merit),
-                variant.traffic + step.traffic,
-            )
-            yield from _rewritings(rewritten, names[at + 1 :])
+    for at, stage in enumerate(stages):
+        for rewrite in stage:
+            step = rewrite(variant.problem)
+            # Mending takes a kernel of ours.
+            if step and not (step.adds_zeros and options.route == "cudnn"):
+                repair = mending.mending_of(variant.problem) if step.adds_zeros else None
+                rewritten = Variant(
+                    step.problem,
+                    (*variant.rewrites, rewrite.__name__),
+                    (*variant.steps, step),
+                    variant.traffic
+                    + step.traffic
+                    + (mending.traffic(variant.problem) if repair else 0),
+                    (*variant.mendings, repair) if repair else variant.mendings,
+                )
+                yield from _rewritings(rewritten, stages[at + 1 :], options)
 
 
 def find_variants(problem: Problem, options: Options) -> tuple[list[Variant], str]:
     """The variants that some route accepts, most promising first; and if there is none, why."""
-    accepted, refusals = [], []
-    for variant in _rewritings(Variant(problem), list(REWRITES)):
-        verdicts = [(r, r.refusal(variant.problem, options)) for r in routes_for(problem, options)]
-        refusals.append(verdicts[-1][1])
-        if routes := [route for route, refusal in verdicts if refusal is None]:
+    candidates = routes_for(problem, options)
+    accepted = []
+    for variant in _rewritings(Variant(problem), STAGES, options):
+        routes = [
+            route
+            for route in candidates
+            if route.gains_from is None or set(variant.rewrites) <= set(route.gains_from)
+            if route.refusal(variant.problem, options) is None
+        ]
+        if routes:
+            routes.sort(key=lambda route: not route.excels(variant.problem))
             accepted.append(variant._replace(routes=routes))
-    accepted.sort(key=lambda variant: (variant.last_resorts, sum(variant.merits), variant.traffic))
-    # Routes name first what no rewrite can cure.
-    return accepted, refusals[0] or ""
+    accepted.sort(key=lambda variant: variant.rank)
+    # cuDNN takes the most, and names first what no rewrite can cure.
+    general = next(route for route in candidates if route.name == "cudnn")
+    return accepted, general.refusal(problem, options) or ""

@@ -1,0 +1,59 @@
+"""Rewrites that move padding between the geometry and memory."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+
+from jax_cudnn_ops.problem import Convolution, Problem
+from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Margins, Merit, Rewritten, widened
+
+
+def _reframed(
+    problem: Convolution, merit: Merit, image_margins: Margins, output_margins: Margins
+) -> Rewritten:
+    """The same convolution between an image and an output that have been widened or cut."""
+    lows = zip(problem.low, image_margins, output_margins, problem.stride)
+    reframed = replace(
+        problem,
+        image=tuple(size + sum(margin) for size, margin in zip(problem.image, image_margins)),
+        output=tuple(size + sum(margin) for size, margin in zip(problem.output, output_margins)),
+        low=tuple(low - image[0] + output[0] * stride for low, image, output, stride in lows),
+    )
+    by_place = (image_margins, [(0, 0)] * problem.rank, output_margins)
+    first, second, result = (by_place[place] for place in problem.ROLES[problem.kind])
+
+    def around(run: Callable[..., Arrays], a: jax.Array, b: jax.Array) -> Arrays:
+        (value,) = run(widened(a, first), widened(b, second))
+        return [widened(value, [(-low, -high) for low, high in result])]
+
+    changed = [(old, new) for old, new in zip(problem.tensors, reframed.tensors) if old != new]
+    return Rewritten(reframed, merit, sum(old.nbytes + new.nbytes for old, new in changed), around)
+
+
+def trimmed(problem: Problem) -> Rewritten | None:
+    """Cuts off outputs that see only padding, and the image's ends that negative padding drops."""
+    if not isinstance(problem, Convolution) or problem.has_epilogue:
+        return None
+    image_margins, output_margins = [], []
+    for axis, live in enumerate(problem.live_outputs):
+        stride, low = problem.stride[axis], problem.low[axis]
+        unread_head = max(live.start * stride - low, 0)
+        unread_tail = problem.image[axis] - (live[-1] * stride - low + problem.span[axis])
+        image_margins.append((-unread_head, -unread_tail if unread_tail >= stride else 0))
+        output_margins.append((-live.start, live.stop - problem.output[axis]))
+    if not any(map(any, image_margins + output_margins)):
+        return None
+    return _reframed(problem, Merit.RIVAL, image_margins, output_margins)
+
+
+def evenly_padded(problem: Problem) -> Rewritten | None:
+    """Writes out the padding that one end has more of: some engines take only even padding."""
+    if not isinstance(problem, Convolution) or problem.has_epilogue or problem.low == problem.high:
+        return None
+    pads = list(zip(problem.low, problem.high))
+    if min(map(min, pads)) < 0:
+        return None
+    margins = [(low - min(low, high), high - min(low, high)) for low, high in pads]
+    merit = Merit.PREFERRED if problem.is_depthwise else Merit.RIVAL
+    return _reframed(problem, merit, margins, [(0, 0)] * problem.rank)

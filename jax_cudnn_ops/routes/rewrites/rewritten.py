@@ -1,0 +1,53 @@
+"""What a rewrite gives, and what rewrites share."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cudnn_ops.problem import Convolution, Problem
+
+Arrays = Sequence[jax.Array]
+Margins = Sequence[tuple[int, int]]
+
+
+class Merit(enum.IntEnum):
+    PREFERRED = -1  # Usually faster, so the choice where nothing is timed.
+    RIVAL = 0  # Worth timing.
+    LAST_RESORT = 1  # Only for problems that nothing else runs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rewritten:
+    problem: Problem
+    merit: Merit
+    # Bytes that the JAX operations around the new problem read and write.
+    traffic: int
+    # around(run, *operands), where `run` takes the new problem's operands and gives its results.
+    around: Callable[..., Arrays] = lambda run, *operands: run(*operands)
+    # The new filter has zeros that the old one lacks, and zero times infinity is not zero.
+    adds_zeros: bool = False
+    widens: bool = False  # It moves positions or groups into the channels.
+
+    @property
+    def version(self) -> int:
+        """As a route's."""
+        return 2 if self.widens else 1
+
+
+def widened(array: jax.Array, margins: Margins) -> jax.Array:
+    """Adds zeros to the ends of the spatial axes; a negative margin cuts."""
+    edges = [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in margins]
+    return lax.pad(array, jnp.zeros((), array.dtype), edges)
+
+
+def on_tensor_cores(problem: Convolution) -> bool:
+    narrow = problem.dtype in ("float16", "bfloat16", "int8") or problem.uses_tf32
+    return narrow and not problem.is_depthwise
+
+
+def copying_all(problem: Problem) -> int:
+    return 2 * sum(tensor.nbytes for tensor in problem.tensors)
