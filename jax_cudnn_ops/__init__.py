@@ -10,6 +10,7 @@ from jax_cudnn_ops.config import configure, options
 from jax_cudnn_ops.drop_in import conv_general_dilated, conv_transpose
 from jax_cudnn_ops.errors import CudnnError, UnsupportedError
 from jax_cudnn_ops.ffi import export_checks
+from jax_cudnn_ops.override import install, uninstall
 from jax_cudnn_ops.report import explain
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache
 
@@ -23,6 +24,8 @@ __all__ = [
     "conv_transpose",
     "explain",
     "export_checks",
+    "install",
     "nn",
     "options",
+    "uninstall",
 ]

@@ -9,16 +9,18 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from tabulate import tabulate
 
-from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.equations.takeover import takeover_of
+from jax_cudnn_ops.override import decisions_for
+from jax_cudnn_ops.primitives.core import Decision, decide
 from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.tuning.selection import choose, effective_options, slicing_for
+from jax_cudnn_ops.tuning.choice import Choice
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     op: str
     problem: Problem
-    route: str  # "cudnn", "kernel" or "reference"
+    route: str  # "cudnn", "kernel", "banded" or "reference"
     reason: str
     time_us: float | None  # Of the custom call alone, as the tuner timed it.
 
@@ -32,18 +34,37 @@ class Report(tuple[Row, ...]):
         return tabulate(table, headers, floatfmt=".1f", missingval="-")
 
 
-def _calls(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
-        if isinstance(equation.params.get("problem"), Problem):
-            yield equation
+        yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _calls(inner)
+            yield from _equations(inner)
 
 
-def _row(problem: Problem, options: Options, devices: int, platform: str) -> Row:
+def _together(decisions: Sequence[Decision]) -> Choice:
+    """The last call's choice, with the time of them all."""
+    times = [decision.choice.time_us for decision in decisions]
+    total = None if None in times else sum(filter(None, times))
+    return dataclasses.replace(decisions[-1].choice, time_us=total)
+
+
+def _row(equation: Any, platform: str, devices: int) -> Row | None:
+    params = equation.params
+    operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
+    takeover = takeover_of(equation.primitive.name, operands, results, params)
+    problem = takeover.problem if takeover else params.get("problem")
+    if not isinstance(problem, Problem):
+        return None
+    mesh = results[0].sharding.mesh
+    if not mesh.empty:
+        devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
     if platform != "gpu":
-        return Row(problem.op, problem, "reference", f"it runs on {platform}, not CUDA", None)
-    choice = choose(problem, effective_options(problem, options), slicing_for(problem, devices))
+        choice = Choice("reference", f"it runs on {platform}, not CUDA")
+    elif takeover is None:
+        choice = decide(problem, params["options"], devices).choice
+    else:
+        decided = decisions_for(takeover, devices)
+        choice = decided if isinstance(decided, Choice) else _together(decided)
     return Row(problem.op, problem, choice.route, choice.summary, choice.time_us)
 
 
@@ -55,19 +76,16 @@ def _devices_of(arguments: Sequence[Any]) -> set[Any]:
     )
 
 
+def _platform_of(devices: set[Any]) -> str:
+    return next(iter(devices)).platform
+
+
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
-    """Traces `fn` on these arguments, and reports each call of this package in it.
+    """Traces `fn` on these arguments, and reports each convolution, pool and `nn` call in it.
 
     `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
     """
     devices = _devices_of(jax.tree.leaves((args, kwargs)))
-    platform = next(iter(devices)).platform
-    rows = []
-    for equation in _calls(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr):
-        mesh = equation.outvars[0].aval.sharding.mesh
-        shares = math.prod(
-            size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes
-        )
-        count = len(devices) if mesh.empty else shares
-        rows.append(_row(equation.params["problem"], equation.params["options"], count, platform))
-    return Report(rows)
+    platform = _platform_of(devices)
+    equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr)
+    return Report(filter(None, (_row(equation, platform, len(devices)) for equation in equations)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.drop_in import precision_name
+from jax_cudnn_ops.equations.convolution import precision_name
 from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments
 from jax_cudnn_ops.nn.dispatch import dispatch
 from jax_cudnn_ops.primitives.convolution import convolve

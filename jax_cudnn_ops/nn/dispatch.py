@@ -32,7 +32,8 @@ def _in_layout(
 def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> Any:
     """Calls `body(problem, options, *operands)` on arrays that are in the caller's layout."""
     batch_axes = [0 if tensor.batched else None for tensor in problem.operands]
-    problem = dataclasses.replace(problem, scattered=any(map(is_scattered, arrays, batch_axes)))
+    scattered = is_scattered([jax.typeof(array) for array in arrays], batch_axes)
+    problem = dataclasses.replace(problem, scattered=scattered)
     x = arrays[0]
     kept = (
         [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]

@@ -1,20 +1,23 @@
 """What every primitive shares: abstract evaluation, eager calls, lowering and batching."""
 
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
+from jax_cudnn_ops import config
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.errors import UnsupportedError
 from jax_cudnn_ops.problem import Problem
 from jax_cudnn_ops.routes import reference
+from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.selection import choose, effective_options, slicing_for
 
 Axes = Sequence[int | None]
@@ -65,8 +68,9 @@ def fold_into_batch(
     return results, jax.tree.map(lambda _: 0, results)
 
 
-def _device_count(axis_context: Any) -> int:
-    """The devices over which XLA, rather than `shard_map`, may partition the call."""
+def device_count(ctx: Any) -> int:
+    """The devices over which XLA, rather than `shard_map`, may partition a call being lowered."""
+    axis_context = ctx.module_context.axis_context
     if isinstance(axis_context, mlir.SPMDAxisContext):
         sizes = axis_context.mesh.shape
         return math.prod(
@@ -75,19 +79,39 @@ def _device_count(axis_context: Any) -> int:
     return getattr(axis_context, "num_devices", 1)
 
 
+class Decision(NamedTuple):
+    choice: Choice
+    run: Callable[..., Sequence[jax.Array]]  # Emits the choice's operations.
+
+
+def decide(problem: Problem, options: Options, devices: int) -> Decision:
+    """How a problem runs on CUDA."""
+    options = effective_options(problem, options)
+    slicing = slicing_for(problem, devices)
+    choice = choose(problem, options, slicing)
+    return Decision(choice, functools.partial(choice.run, problem, options, slicing))
+
+
+def lower(ctx: Any, run: Callable[..., Sequence[jax.Array]], *operands: Any) -> Any:
+    """Lowers `run`'s operations. A scope that enabled 64-bit types may have ended by now."""
+    is_wide = any(aval.dtype in (jnp.float64, jnp.complex128) for aval in ctx.avals_in)
+    with jax.enable_x64(True) if is_wide else contextlib.nullcontext():
+        return mlir.lower_fun(run)(ctx, *operands)
+
+
 def _lower_to_reference(ctx: Any, *operands: Any, problem: Problem, options: Options) -> Any:
-    return mlir.lower_fun(lambda *arrays: reference.run(problem, *arrays))(ctx, *operands)
+    return lower(ctx, lambda *arrays: reference.run(problem, *arrays), *operands)
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options) -> Any:
-    options = effective_options(problem, options)
-    slicing = slicing_for(problem, _device_count(ctx.module_context.axis_context))
-    choice = choose(problem, options, slicing)
+    choice, run = decide(problem, options, device_count(ctx))
     if choice.unsupported and options.strict:
         raise UnsupportedError(f"only the reference route accepts {problem}: {choice.reason}")
-    return mlir.lower_fun(lambda *arrays: choice.run(problem, options, slicing, *arrays))(
-        ctx, *operands
-    )
+    if choice.route != "reference":
+        return lower(ctx, run, *operands)
+    # The reference is made of lax's operations, which install() must not take back.
+    with config.options(route="reference"):
+        return lower(ctx, run, *operands)
 
 
 def new_primitive(

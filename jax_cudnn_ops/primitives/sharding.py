@@ -7,10 +7,22 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 
-def is_scattered(array: Any, batch_axis: int | None) -> bool:
-    """Whether the array's type shows it sharded along another axis than the batch."""
-    spec = jax.typeof(array).sharding.spec
-    return any(axes is not None for axis, axes in enumerate(spec.partitions) if axis != batch_axis)
+def is_scattered(avals: Sequence[Any], batch_axes: Sequence[int | None]) -> bool:
+    """Whether the operands' types show more than data parallelism.
+
+    That shards the batch, and may shard operands without one over the same mesh axes, as FSDP does.
+    """
+    along_batch, of_parameters = set(), set()
+    for aval, batch_axis in zip(avals, batch_axes):
+        for axis, part in enumerate(aval.sharding.spec.partitions):
+            names = set(jax.tree.leaves(part))
+            if batch_axis is None:
+                of_parameters |= names
+            elif axis == batch_axis:
+                along_batch |= names
+            elif names:
+                return True
+    return not of_parameters <= along_batch
 
 
 def keeping(axes: Sequence[int], first: Any, *others: Any) -> NamedSharding:

@@ -1,0 +1,1 @@
+"""lax's convolution and pooling equations, read as Problems."""

@@ -1,0 +1,81 @@
+"""`install()`: lax's own convolutions and pooling take our routes when lowered for CUDA."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jax_cudnn_ops import compat
+from jax_cudnn_ops.config import current_options
+from jax_cudnn_ops.equations.takeover import Takeover, takeover_of
+from jax_cudnn_ops.primitives.core import Decision, decide, device_count, lower
+from jax_cudnn_ops.primitives.sharding import with_auto_axes
+from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.selection import anticipate, effective_options, slicing_for
+
+_PLATFORM = "cuda"
+
+_lock = threading.Lock()
+_undo: Callable[[], None] | None = None
+# Part of jit's cache key, so functions that were jitted earlier are lowered again.
+_in_force = jax.make_user_context(False)
+
+
+def decisions_for(takeover: Takeover, devices: int) -> list[Decision] | Choice:
+    """How each of an equation's calls runs, or else the choice that leaves it to XLA."""
+    if not _in_force.value:
+        return Choice("reference", "install() is not in force")
+    if takeover.left:
+        return Choice("reference", takeover.left)
+    decisions = []
+    for problem in takeover.calls:
+        decisions.append(decide(problem, current_options(), devices))
+        if decisions[-1].choice.route == "reference":
+            return decisions[-1].choice
+    return decisions
+
+
+def _rerouted(primitive: Any, lax_rule: compat.Rule) -> compat.Rule:
+    def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
+        takeover = takeover_of(primitive.name, ctx.avals_in, ctx.avals_out, params)
+        assert takeover
+        for problem in takeover.likely_next:
+            options = effective_options(problem, current_options())
+            anticipate(problem, options, slicing_for(problem, device_count(ctx)))
+        decisions = decisions_for(takeover, device_count(ctx))
+        if isinstance(decisions, Choice):
+            return lax_rule(ctx, *operands, **params)
+        run = functools.partial(takeover.around, [decision.run for decision in decisions])
+        sharding = ctx.avals_out[0].sharding
+        return lower(ctx, lambda *arrays: [with_auto_axes(run, sharding, *arrays)], *operands)
+
+    return rule
+
+
+def install() -> contextlib.AbstractContextManager[Any]:
+    """Routes lax's convolutions and pooling, in every thread, until `uninstall()`.
+
+    As `with install():`, until the block ends, which leaves things as it found them. It acts when a
+    function is lowered, so the block must enclose the jitted call, not lie inside it.
+    """
+    global _undo
+    scope = contextlib.ExitStack()
+    with _lock:
+        if _undo is None:
+            _undo = compat.wrap_lax_rules(_PLATFORM, _rerouted)
+            _in_force.set_global(True)
+            scope.callback(uninstall)
+    return scope
+
+
+def uninstall() -> None:
+    """Gives lax its own lowering rules back."""
+    global _undo
+    with _lock:
+        if _undo is not None:
+            _in_force.set_global(False)
+            _undo()
+            _undo = None
