@@ -4,10 +4,12 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
+import host
 import jax
 import pytest
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.ffi import extension
 
 jax.config.update("jax_enable_x64", True)
 pytest.register_assert_rewrite("support")
@@ -21,6 +23,16 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     jco.configure(cache_dir=tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def handlers():
+    """Our handlers run: on the GPU if there is one, else on the host. Gives their count of runs."""
+    if jax.default_backend() == "gpu":
+        yield extension.execution_count
+    else:
+        with host.handlers():
+            yield lambda: len(host.slices_run)
 
 
 @pytest.fixture

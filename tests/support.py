@@ -1,6 +1,7 @@
 """What the tests share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -45,6 +46,22 @@ def run(fn, *args, served=True, **options):
         result = jax.device_get(jax.jit(fn)(*args))
     if served and ON_GPU:
         assert extension.execution_count() > before
+    return result
+
+
+def installed(handlers, fn, *args, left=0, **options):
+    """Runs `fn` under install(), and proves that handlers ran, unless `left` is None.
+
+    XLA then keeps `left` convolutions, and no gradient of a maximum.
+    """
+    with jco.install(), jco.options(**options):
+        lowered, before = jax.jit(fn).lower(*args), handlers()
+        result = jax.device_get(lowered.compile()(*args))
+    text = lowered.as_text()
+    assert (handlers() > before) == ("@jax_cudnn_ops_" in text)
+    if left is not None:
+        assert "@jax_cudnn_ops_" in text
+        assert len(re.findall(r"stablehlo.(convolution|select_and_scatter)", text)) == left
     return result
 
 

@@ -39,14 +39,14 @@ def test_pretrained_resnet_matches_pytorch(tmp_path):
     assert "Egyptian cat" in printed.splitlines()[0]
 
 
-@pytest.mark.parametrize("number", range(41))
+@pytest.mark.parametrize("number", range(50))
 def test_the_benchmarks_three_contenders_compute_the_same(number, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import jax_layers
     import torch_layers
     import workloads
 
-    full = workloads.load_workloads()[number]
+    full = workloads.every_workload()[number]
     spatial = [max(span, 4) + 2 for span in full.span] or [3, 3]
     sizes = {"channels": 4, "features": 4 * bool(full.features), "groups": min(full.groups, 2)}
     workload = dataclasses.replace(full, batch=1, spatial=spatial, dtype="float64", **sizes)

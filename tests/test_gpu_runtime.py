@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 rng = np.random.default_rng(0)
 X, W, DY = normal(rng, (6, 3, 9, 9)), normal(rng, (5, 3, 3, 3)), normal(rng, (6, 5, 7, 7))
 
-# A dense layer, a depthwise one, whose engine compiles, and one of our kernels.
+# The depthwise layer compiles: as our kernel, or as the engine that cuDNN has for it.
 STEP = """
     import hashlib, json, jax, jax.numpy as jnp, numpy as np
     import jax_cudnn_ops as jco
@@ -51,8 +51,10 @@ def lax_conv(x, w):
     return lax.conv(x, w, (1, 1), "VALID")
 
 
-def test_a_second_process_tunes_and_compiles_nothing(tmp_path):
+@pytest.mark.parametrize("route", ["auto", "cudnn"])
+def test_a_second_process_tunes_and_compiles_nothing(route, tmp_path):
     settings = {
+        "JAX_CUDNN_OPS_ROUTE": route,
         "JAX_CUDNN_OPS_CACHE_DIR": tmp_path / "ours",
         "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax",
     }
@@ -148,6 +150,20 @@ def test_calls_replay_inside_a_cuda_graph():
     assert 8 <= extension.execution_count() - before < 8 * 20
 
 
+def test_an_installed_step_replays_as_a_cuda_graph_under_default_flags():
+    def loss(x, w):
+        for _ in range(4):
+            x = jnp.tanh(lax.conv_general_dilated(x, w, (1, 1), "SAME", feature_group_count=3))
+        return x.sum()
+
+    step, x, w = jax.jit(jax.grad(loss, 1)), jnp.asarray(X), jnp.asarray(W[:3, :1] / 4)
+    expected, before = in_float64_on_cpu(jax.grad(loss, 1), x, w), extension.execution_count()
+    with jco.install():
+        for _ in range(20):
+            assert_close(np.asarray(step(x, w)), expected)
+    assert 11 <= extension.execution_count() - before <= 11 * 10
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("slicing", [Slicing(3, 1), Slicing(1, 2), Slicing(3, 2)], ids=str)
 def test_a_device_runs_several_unaligned_slices(slicing, dtype, monkeypatch):
@@ -171,7 +187,9 @@ def with_settings(monkeypatch, **settings):
 
 def test_a_program_from_another_gpu_takes_a_heuristic_engine(monkeypatch):
     with_settings(monkeypatch, stamp=[90100, 80], engine=9999)
-    assert_close(run(lambda x, w: nn.conv(x, w), X, W), in_float64_on_cpu(lax_conv, X, W))
+    assert_close(
+        run(lambda x, w: nn.conv(x, w), X, W, route="cudnn"), in_float64_on_cpu(lax_conv, X, W)
+    )
 
 
 def test_a_program_lowered_without_a_gpu_runs_on_one(monkeypatch):
@@ -195,7 +213,7 @@ def test_a_handlers_error_names_the_problem(monkeypatch):
     with pytest.raises(
         jax.errors.JaxRuntimeError, match=r"BAD_PARAM.*conv float64 6x3x9x9 -> 6x5x7x7 window=3x3"
     ):
-        run(lambda x, w: nn.conv(x, w), X, W)
+        run(lambda x, w: nn.conv(x, w), X, W, route="cudnn")
 
 
 def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
@@ -206,7 +224,7 @@ def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
         settings = ROUTE.candidates(changed, options, local_gpu())[0]
         return extension.plan(local_gpu().ordinal, *ROUTE.call(changed, options, settings))
 
-    bench = Bench(problem, local_gpu(), options)
+    bench = Bench(problem, local_gpu())
     assert bench.agree(plan(), plan())
     assert not bench.agree(plan(), plan(low=(1, 1), image=(7, 7)))
     assert not bench.agree(plan(batch=5), plan(batch=5))

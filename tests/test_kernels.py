@@ -3,8 +3,8 @@
 import ctypes
 import dataclasses
 import importlib.metadata
-import subprocess
 
+import host
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,22 +16,17 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.routes import kernel_pooling, kernel_softmax, reference
+from jax_cudnn_ops.problem import Convolution
+from jax_cudnn_ops.routes import (
+    kernel_banded,
+    kernel_convolution,
+    kernel_pooling,
+    kernel_softmax,
+    mending,
+    reference,
+)
 from jax_cudnn_ops.routes.reference.pooling import positions_of
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
-
-# One thread then strides over all the work.
-HOST = """
-#include <algorithm>
-#include <cmath>
-using std::max, std::min, std::exp, std::log, std::fmax;
-#define __global__
-#define __launch_bounds__(threads)
-#define asm(...)
-#define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-constexpr struct { int x; } blockIdx{0}, threadIdx{0}, blockDim{1}, gridDim{1};
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -54,32 +49,16 @@ def problem_of(layer, **changes):
     return dataclasses.replace(row.problem, **changes)
 
 
-def check_on_host(route, problem, operands, rng, folder):
+def check_on_host(route, problem, operands, rng):
     settings = pick(rng, *route.candidates(problem, Options(), None))
     attributes = route.call(problem, Options(), settings).attributes
-    library = folder / f"{problem.kind}.so"
-    flags = [
-        "-std=c++17",
-        "-w",
-        "-shared",
-        "-fPIC",
-        "-fno-gnu-unique",  # Or the libraries in one process would share their constants.
-        "-fsanitize=alignment",
-        "-fsanitize-undefined-trap-on-error",
-    ]
-    source = HOST + extension.kernel_source(attributes)
-    subprocess.run(
-        ["g++", *flags, "-xc++", "-", "-o", library], input=source, text=True, check=True
-    )
 
     def stored(array):
         return np.array(np.moveaxis(array, 1, -1) if problem.channels_last else array, order="C")
 
     expected = reference.run(problem, *map(jnp.asarray, operands))
     buffers = [*map(stored, operands), *(np.full_like(stored(result), 77) for result in expected)]
-    getattr(ctypes.CDLL(str(library)), attributes["kernel"])(
-        *(ctypes.c_void_p(b.ctypes.data) for b in buffers)
-    )
+    host.run_kernel(attributes, [*buffers, None])
     for got, wanted in zip(buffers[len(operands) :], expected, strict=True):
         got = np.moveaxis(got, -1, 1) if problem.channels_last else got
         if got.dtype == problem.dtype:
@@ -89,7 +68,7 @@ def check_on_host(route, problem, operands, rng, folder):
 
 
 @pytest.mark.parametrize("seed", range(36))
-def test_pooling_kernel_on_the_host(seed, tmp_path):
+def test_pooling_kernel_on_the_host(seed):
     rng = np.random.default_rng([5, seed])
     rank, dtype = pick(rng, 1, 2, 2, 3), pick(rng, "float32", "bfloat16", "float64")
 
@@ -122,23 +101,21 @@ def test_pooling_kernel_on_the_host(seed, tmp_path):
             "tangent": [*taps, normal(rng, shape, dtype)],
         }
     for kind, operands in (cases | {"gradient": [*taps, dy]}).items():
-        check_on_host(
-            kernel_pooling.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng, tmp_path
-        )
+        check_on_host(kernel_pooling.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng)
 
 
 @pytest.mark.parametrize("layer", [nn.softmax, nn.log_softmax])
 @pytest.mark.parametrize("inner", [33, 40])
-def test_softmax_kernel_on_the_host(layer, inner, tmp_path):
+def test_softmax_kernel_on_the_host(layer, inner):
     rng = np.random.default_rng(inner)
     x = normal(rng, (3, 7, inner), "float32")
     problem = problem_of(lambda: layer(x, 1))
-    check_on_host(kernel_softmax.ROUTE, problem, [x], rng, tmp_path)
+    check_on_host(kernel_softmax.ROUTE, problem, [x], rng)
     gradient = dataclasses.replace(problem, kind="gradient")
-    check_on_host(kernel_softmax.ROUTE, gradient, [np.asarray(layer(x, 1)), x], rng, tmp_path)
+    check_on_host(kernel_softmax.ROUTE, gradient, [np.asarray(layer(x, 1)), x], rng)
 
 
-def calls(dtype):
+def calls(dtype, architecture=90):
     x = jnp.zeros((2, 8, 8, 32), dtype)
     pools = [
         problem_of(lambda: nn.max_pool(x, 3, 2, 1, channels_last=True), kind=kind)
@@ -151,9 +128,26 @@ def calls(dtype):
     softmaxes = [
         problem_of(lambda: nn.softmax(x, 1), kind=kind) for kind in ("forward", "gradient")
     ]
-    for route, problems in ((kernel_pooling.ROUTE, pools), (kernel_softmax.ROUTE, softmaxes)):
+    pools.append(dataclasses.replace(pools[1], selects_as_lax=True))
+    convolutions = [
+        problem_of(
+            lambda: nn.conv(x, jnp.zeros((8, 1, 7, 7), dtype), groups=8), kind=kind, **layout
+        )
+        for kind in Convolution.ROLES
+        for layout in ({}, {"channels_last": True, "features_last": True})
+    ]
+    yield from (mending.call_for(mending.mending_of(problem)) for problem in convolutions[1:3])
+    gpu = Gpu(None, 0, "", architecture)
+    for route, problems in (
+        (kernel_pooling.ROUTE, pools),
+        (kernel_softmax.ROUTE, softmaxes),
+        (kernel_convolution.ROUTE, convolutions),
+        (kernel_banded.ROUTE, convolutions),
+    ):
         for problem in problems:
-            yield route.call(problem, Options(), route.candidates(problem, Options(), None)[0])
+            if not route.refusal(problem, Options()):
+                for settings in route.candidates(problem, Options(), gpu)[:1]:
+                    yield route.call(problem, Options(), settings)
 
 
 @pytest.mark.usefixtures("_nvrtc")
@@ -170,7 +164,12 @@ def calls(dtype):
 )
 def test_every_kernel_compiles(architecture, dtype):
     helpers = [{"kernel": name, "ELEMENT": dtype} for name in ("fill", "compare")]
-    for attributes in [call.attributes for call in calls(dtype)] + helpers:
+    kernels = [call.attributes for call in calls(dtype, architecture)] + helpers
+    expected = {"pooling", "softmax", "direct", "direct_gradient", "mend", "fill", "compare"}
+    if architecture >= 80 and dtype.endswith("16"):
+        expected |= {"banded", "banded_gradient"}
+    assert {attributes["kernel"] for attributes in kernels} == expected
+    for attributes in kernels:
         extension.compile_kernel(attributes, architecture)
         assert extension.find_code(extension.kernel_key(attributes, architecture))[:4] == b"\x7fELF"
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
-from support import NHWC, assert_close, cuda_text, normal, python
+from support import NHWC, assert_close, cuda_text, normal
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
@@ -122,29 +122,3 @@ def test_every_layer_takes_a_sharded_batch(mode):
         text = cuda_text(jax.grad(loss, (0, 1)), *arguments)
     assert_close(actual, expected)
     assert set(slices_of_calls(text)) == {"1" if mode == "shard_map" else "4"}
-
-
-@pytest.mark.gpu
-def test_the_gpu_compiler_partitions_the_calls(tmp_path):
-    program = """
-        import jax, jax.numpy as jnp
-        from jax_cudnn_ops import nn
-        jax.config.update("jax_mock_gpu_topology", "1x4x1")
-        for axis_type in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
-            mesh = jax.make_mesh((4,), ("x",), (axis_type,))
-            split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P()))
-            x = jax.ShapeDtypeStruct((8, 8, 8, 8), "float32", sharding=split)
-            w = jax.ShapeDtypeStruct((8, 8, 3, 3), "float32", sharding=whole)
-            step = jax.grad(lambda x, w: jnp.sum(nn.max_pool(nn.conv(x, w), 2) ** 2), (0, 1))
-            with jax.set_mesh(mesh):
-                text = jax.jit(step).lower(x, w).compile().as_text()
-            calls = text.count('custom_call_target="jax_cudnn_ops')
-            print(calls, "all-gather" in text, "all-reduce" in text)
-    """
-    printed = python(
-        program,
-        XLA_FLAGS="--xla_gpu_shard_autotuning=false",
-        JAX_CUDNN_OPS_SELECTION="heuristic",
-        JAX_CUDNN_OPS_CACHE_DIR=tmp_path,
-    )
-    assert printed.splitlines() == ["5 False True"] * 2

@@ -1,0 +1,397 @@
+"""install(): what it reaches, what it leaves, and that results stay lax's."""
+
+import functools
+import threading
+
+import jax
+import jax.numpy as jnp
+import jax.scipy.signal
+import numpy as np
+import pytest
+from fake_gpu import FakeGpu
+from jax import lax
+from jax.interpreters import mlir
+from support import (
+    NHWC,
+    assert_close,
+    cuda_text,
+    in_float64_on_cpu,
+    installed,
+    normal,
+    pick,
+    python,
+    with_gradients,
+)
+from test_drop_in import random_convolution
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import compat, nn, report
+
+rng = np.random.default_rng(0)
+X, W = normal(rng, (4, 8, 8, 8)), normal(rng, (3, 3, 8, 8)) / 8
+ONES = (1, 1, 1, 1)
+
+
+@pytest.fixture(autouse=True)
+def _uninstalled_afterwards():
+    yield
+    jco.uninstall()
+
+
+def causal(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), [(4, 0), (4, 0)], None, (2, 2), NHWC)
+
+
+def dense(x, w):
+    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=NHWC)
+
+
+def pool(x, combine=lax.max, window=(1, 3, 3, 1), stride=(1, 2, 2, 1), padding="SAME", **more):
+    identity = {lax.max: -np.inf, lax.min: np.inf, lax.add: 0.0}[combine]
+    return lax.reduce_window(x, identity, combine, window, stride, padding, **more)
+
+
+def calls(text):
+    return text.count("custom_call @jax_cudnn_ops_")
+
+
+def test_functions_jitted_earlier_follow_and_the_text_comes_back():
+    step = jax.jit(
+        jax.grad(
+            lambda x, w: pool(pool(causal(x, w), stride=ONES), lax.add, stride=ONES).sum(), (0, 1)
+        )
+    )
+
+    def text():
+        return step.trace(X, W).lower(lowering_platforms=("cuda",)).as_text()
+
+    before = text()
+    for _ in range(2):
+        jco.install()
+        assert calls(text()) >= 6
+        assert not any(op in text() for op in ("convolution(", "reduce_window", "and_scatter"))
+    for _ in range(2):
+        jco.uninstall()
+        assert text() == before
+
+
+def test_compiled_functions_and_eager_calls_follow(handlers):
+    def runs_handlers(fn):
+        before = handlers()
+        jax.block_until_ready(fn(X, W))
+        return handlers() > before
+
+    functions = (jax.jit(causal), causal)
+    for expected, change in ((False, jco.uninstall), (True, jco.install), (False, jco.uninstall)):
+        change()
+        assert [runs_handlers(fn) for fn in functions] == [expected] * 2
+
+
+def test_a_with_block_leaves_things_as_it_found_them():
+    def is_installed():
+        return bool(calls(cuda_text(causal, X, W)))
+
+    with jco.install():
+        with jco.install():
+            assert is_installed()
+        assert is_installed()
+    assert not is_installed()
+    with pytest.raises(ZeroDivisionError), jco.install():
+        raise ZeroDivisionError
+    assert not is_installed()
+
+
+def test_it_reaches_every_thread_and_no_other_platform():
+    texts = []
+    with jco.install():
+        thread = threading.Thread(target=lambda: texts.append(cuda_text(causal, X, W)))
+        thread.start()
+        thread.join()
+        texts.append(jax.jit(causal).trace(X, W).lower(lowering_platforms=("cpu",)).as_text())
+    assert list(map(calls, texts)) == [1, 0]
+
+
+def test_it_starts_no_back_end():
+    # Or jax.distributed.initialize() could not follow it.
+    program = """
+        import jax, jax_cudnn_ops as jco
+        jco.install()
+        jax.config.update("jax_num_cpu_devices", 3)
+        print(jax.device_count("cpu"))
+    """
+    assert python(program) == "3\n"
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda patch: patch.delattr(mlir, "_platform_specific_lowerings"),
+        lambda patch: patch.setattr(mlir, "_lowerings", {}),
+        lambda patch: patch.setitem(compat._PARAMETERS, "reduce_window_sum", {"padding"}),
+    ],
+)
+def test_moved_internals_give_a_clear_error_and_change_nothing(move, monkeypatch):
+    move(monkeypatch)
+    with pytest.raises(RuntimeError, match=f"JAX {jax.__version__}, whose internals have moved"):
+        jco.install()
+    assert not calls(cuda_text(causal, X, W))
+    assert calls(cuda_text(lambda x, w: nn.conv(x, w.T), X, W)) == 1
+
+
+def block(x, w):
+    return jnp.tanh(pool(causal(x, w), stride=ONES))
+
+
+@jax.custom_vjp
+def with_own_vjp(x, w):
+    return block(x, w)
+
+
+with_own_vjp.defvjp(lambda *a: (block(*a), a), lambda a, g: jax.vjp(block, *a)[1](g))
+
+
+PLACES = {
+    "jit": jax.jit(block),
+    "scan": lambda x, w: lax.scan(lambda x, _: (block(x, w), None), x, length=2)[0],
+    "cond": lambda x, w: lax.cond(x.sum() < 1e9, block, lambda x, w: x, x, w),
+    "remat": jax.checkpoint(block),
+    "custom_vjp": with_own_vjp,
+    "vmap": lambda x, w: jax.vmap(lambda x: block(x[None], w)[0])(x),
+    "vmap of kernels": lambda x, w: jax.vmap(block, (None, 0))(x, jnp.stack([w, -w])).sum(0),
+    "vmap of grad": lambda x, w: jax.vmap(
+        lambda x: jax.grad(lambda w: jnp.sum(causal(x[None], w) ** 2))(w)
+    )(x),
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_it_reaches_inside_transformations(place, handlers):
+    fn = with_gradients(PLACES[place])
+    arguments = normal(rng, jax.eval_shape(PLACES[place], X, W).shape), X, W
+    assert_close(installed(handlers, fn, *arguments), in_float64_on_cpu(fn, *arguments))
+
+
+def test_it_reaches_inside_while(handlers):
+    def fn(x, w):
+        return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, block(c[1], w)), (0, x))[1]
+
+    assert_close(installed(handlers, fn, X, W), in_float64_on_cpu(fn, X, W))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_convolution_keeps_two_orders_of_derivatives(seed, handlers):
+    rng = np.random.default_rng([6, seed])
+    lhs, rhs, arguments = random_convolution(rng)
+    conv = functools.partial(lax.conv_general_dilated, **arguments)
+    x, w = normal(rng, lhs), normal(rng, rhs)
+    operands = normal(rng, jax.eval_shape(conv, x, w).shape), x, w
+    once = with_gradients(conv)
+
+    def twice(*operands):
+        results, pullback = jax.vjp(once, *operands)
+        return results, pullback(results)
+
+    actual = installed(handlers, twice, *operands, left=None, selection="heuristic")
+    assert_close(actual, in_float64_on_cpu(twice, *operands))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_pool_keeps_its_values_and_gradients(seed, handlers):
+    rng = np.random.default_rng([7, seed])
+    combine, rank = pick(rng, lax.max, lax.max, lax.add), pick(rng, 1, 2, 2, 3)
+    before, after = pick(rng, (1, 1), (2, 0), (0, 0), (3, 0), (2, 2), (0, 1))
+
+    def per_axis(filler, *choices):
+        return (*[filler] * before, *(pick(rng, *choices) for _ in range(rank)), *[filler] * after)
+
+    window = per_axis(1, 2, 3) if combine is lax.max else per_axis(1, 9 if rank == 1 else 3)
+    geometry = window, per_axis(1, 1, 2), per_axis((0, 0), (0, 0), (1, 1), (0, 2), (4, 1))
+    x = np.round(normal(rng, per_axis(pick(rng, 2, 4), 10, 11)))  # Rounded, for ties.
+    fn = with_gradients(lambda x: pool(x, combine, *geometry))
+    dy = normal(rng, jax.eval_shape(lambda: pool(x, combine, *geometry)).shape)
+    actual = installed(
+        handlers, fn, dy, x, left=0 if combine is lax.max else None, selection="heuristic"
+    )
+    assert_close(actual, in_float64_on_cpu(fn, dy, x))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_a_maximum_treats_nan_ties_and_padding_as_lax_does(dtype, handlers):
+    x = jnp.array([[0, np.nan, 0, 1, -np.inf, -np.inf], [2, 1, 1, 1, -np.inf, -np.inf]], dtype)
+    fn = with_gradients(lambda x: pool(x, lax.max, (2, 2), (2, 2), "VALID"))
+    y, dx = installed(handlers, fn, jnp.ones((1, 3), dtype), x)
+    np.testing.assert_array_equal(y.astype(float), [[np.nan, 1, -np.inf]])
+    np.testing.assert_array_equal(dx, [[0, 0, 0, 1, 1, 0], [1, 0, 0, 0, 0, 0]])
+
+    x = np.random.default_rng(0).choice([np.nan, -np.inf, -np.inf, 0, 1], (2, 8, 8, 4))
+    arguments = jnp.ones((2, 4, 4, 4), dtype), jnp.asarray(x, dtype)
+    fn = with_gradients(lambda x: pool(x, padding=[(0, 0), (1, 1), (1, 1), (0, 0)]))
+    assert_close(installed(handlers, fn, *arguments), in_float64_on_cpu(fn, *arguments))
+
+
+def test_a_maximum_and_its_gradient_share_one_search(handlers):
+    with jco.install():
+        compiled = jax.jit(with_gradients(lambda x: pool(x, stride=ONES))).lower(X, X).compile()
+    assert compiled.as_text().count('custom_call_target="jax_cudnn_ops') == 2
+
+
+LEFT = {
+    "ordinary layer": lambda x: dense(x, W),
+    "copying patches": lambda x: lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "SAME"),
+    "floats of one type": lambda x: lax.conv_general_dilated(
+        x.astype("bfloat16"), x.astype("bfloat16"), (2, 2), "SAME", preferred_element_type="float32"
+    ),
+    "global pool": lambda x: pool(x, lax.max, (1, 8, 8, 1), padding="VALID"),
+    "running sums": lambda x: pool(
+        x, lax.add, (1, 8, 1, 1), (1,) * 4, [(0, 0), (7, 0), (0, 0), (0, 0)]
+    ),
+    "barely overlap": pool,
+    "maxima and sums": lambda x: pool(x, lax.min),
+    "negative padding": lambda x: pool(x, lax.add, padding=[(0, 0), (-1, 0), (0, 0), (0, 0)]),
+    "up to 3 spatial axes": lambda x: pool(x, lax.max, (2, 2, 2, 2), ONES),
+}
+
+
+@pytest.fixture
+def on_cuda(monkeypatch):
+    """`explain` answers as it would on a GPU."""
+    monkeypatch.setattr(report, "_platform_of", lambda devices: "gpu")
+
+
+@pytest.mark.usefixtures("on_cuda")
+@pytest.mark.parametrize("reason", LEFT)
+def test_what_is_left_to_xla_lowers_as_before_and_says_why(reason):
+    before = cuda_text(LEFT[reason], X)
+    with jco.install(), jco.options(strict=True):
+        assert cuda_text(LEFT[reason], X) == before
+        (row,) = jco.explain(LEFT[reason], X)
+    assert (row.route, row.time_us) == ("reference", None)
+    assert reason in row.reason
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: dense(x, W),
+        lambda x: lax.conv_general_dilated(x, W, (2, 2), [(1, 1)] * 2, dimension_numbers=NHWC),
+        lambda x: jnp.cumsum(x, 1),
+        lambda x: jnp.cumsum(jnp.tile(x, 64), -1),
+        lambda x: lax.cumsum(x, 2, reverse=True),
+        lambda x: lax.cummax(x, 1),
+        LEFT["copying patches"],
+    ],
+)
+def test_gradients_of_what_is_left_stay_too(fn):
+    step = jax.value_and_grad(lambda x: jnp.sum(fn(x) ** 2))
+    before = cuda_text(step, X)
+    with jco.install():
+        assert cuda_text(step, X) == before
+
+
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize(
+    ("convolve", "shapes"),
+    [(jnp.convolve, [(300,), (37,)]), (jax.scipy.signal.convolve, [(20, 31), (5, 4)])],
+)
+def test_signal_convolutions_stay_exact(convolve, shapes, mode, handlers):
+    # These need 12 bits, which is one more than TF32 keeps.
+    x = np.random.default_rng(0).integers(2048, 4096, shapes[0]).astype("float32")
+    w = np.random.default_rng(1).integers(-4, 5, shapes[1]).astype("float32")
+    fn = functools.partial(convolve, mode=mode)
+    np.testing.assert_array_equal(installed(handlers, fn, x, w), in_float64_on_cpu(fn, x, w))
+
+
+def test_float64_outlives_the_scope_that_enabled_it(handlers):
+    def fn(x, w):
+        with jax.enable_x64(True):
+            sums = jnp.convolve(x.astype("float64"), w.astype("float64"), "valid")
+            return (sums - 2.0**40).astype("float32")
+
+    with jax.enable_x64(False):
+        actual = installed(handlers, fn, np.float32([2**40, 1, 2**40]), np.float32([1, 1]))
+    np.testing.assert_array_equal(actual, [1, 1])
+
+
+def test_operands_in_host_memory_stay_with_xla():
+    def fn(x, w):
+        return causal(*jax.device_put((x, w), jax.memory.Space.Host))
+
+    with jco.install():
+        assert not calls(cuda_text(fn, X, W))
+
+
+def test_a_symbolic_window_stays_with_xla():
+    def fn(x, other):
+        n = other.shape[0]
+        return pool(x, lax.add, (1, 1, 1, n), ONES, [(0, 0)] * 3 + [(n - 1, 0)])
+
+    other = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), "float32")
+    with jco.install():
+        assert not calls(jax.export.export(jax.jit(fn), platforms=["cuda"])(X, other).mlir_module())
+
+
+def test_the_reference_route_is_not_taken_back():
+    def fn(x, w):
+        with jco.options(route="reference"):
+            return nn.max_pool(nn.conv(x, w.T, dilation=2), 3, 1)
+
+    with jco.install():
+        assert not calls(cuda_text(fn, X, W))
+        with jco.options(route="reference"):
+            assert not calls(cuda_text(causal, X, W))
+
+
+@pytest.mark.usefixtures("on_cuda", "empty_cache")
+def test_explain_lists_every_pass_with_its_route_and_time(monkeypatch):
+    FakeGpu(monkeypatch)
+    step = jax.grad(lambda x, w: causal(causal(dense(x, w), w), w).sum(), (0, 1))
+    arrays = X.astype("bfloat16"), W.astype("bfloat16")
+    assert {row.reason for row in jco.explain(step, *arrays)} == {"install() is not in force"}
+    with jco.install(), jco.options(route="cudnn"):
+        rows = [(row.op, row.route, row.time_us) for row in jco.explain(step, *arrays)]
+    ours = [("conv", "cudnn", 10)] * 4 + [("conv_kernel_gradient", "cudnn", 10)] * 2
+    left = [("conv", "reference", None)] * 2 + [("conv_kernel_gradient", "reference", None)]
+    assert sorted(rows, key=str) == sorted(ours + left, key=str)
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
+def test_a_maximums_gradient_starts_to_compile_with_its_forward_pass(selection, monkeypatch):
+    fake = FakeGpu(monkeypatch)
+    with jco.install(), jco.options(selection=selection):
+        assert not calls(cuda_text(pool, X))
+    begun = {call.attributes["problem"].split()[0] for call in fake.compiled}
+    assert begun == ({"max_pool_argmax", "max_pool_gradient"} if selection == "autotune" else set())
+
+
+@pytest.mark.usefixtures("on_cuda")
+def test_explain_lists_a_pools_passes():
+    def passes(x):
+        return jax.grad(lambda x: pool(x, stride=ONES).sum())(x), jax.jvp(pool, (x,), (x,))
+
+    with jco.install():
+        rows = {(row.op, row.route) for row in jco.explain(passes, X)}
+    assert rows == {
+        ("max_pool", "kernel"),
+        ("max_pool", "reference"),
+        ("max_pool_gradient", "kernel"),
+        ("max_pool_tangent", "reference"),
+    }
+
+
+@pytest.mark.parametrize("numbers", [NHWC, ("NCHW", "OIHW", "NCHW"), ("NHWC", "OHWI", "NHWC")])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradient_passes_are_read_as_the_layer_that_they_belong_to(numbers, transposed):
+    # The feature maps are smaller than the filter, so only the dimension numbers tell them apart.
+    sizes = {"N": 2, "C": 12, "H": 3, "W": 3}, {"O": 12, "I": 4, "H": 5, "W": 5}
+    x, w = (np.ones([size[a] for a in axes]) for size, axes in zip(sizes, numbers))
+    stride, spread = ((1, 1), (2, 2)) if transposed else ((2, 2), (1, 1))
+
+    def loss(x, w):
+        return lax.conv_general_dilated(x, w, stride, [(2, 2)] * 2, spread, None, numbers, 3).sum()
+
+    problems = [row.problem for row in jco.explain(jax.grad(loss, (0, 1)), x, w)]
+    assert sorted(p.kind for p in problems) == ["forward", "input_gradient", "kernel_gradient"]
+    assert {(p.batch, p.groups, p.window, p.stride, p.low, p.channels_last) for p in problems} == {
+        (2, 3, (5, 5), (2, 2), (2, 2), numbers[0] == "NHWC")
+    }
