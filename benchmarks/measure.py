@@ -16,7 +16,7 @@ import jax_layers
 import torch
 import torch_layers
 from tqdm import tqdm
-from workloads import START_UP, Workload, load_workloads
+from workloads import START_UP, Workload, every_workload
 
 import jax_cudnn_ops as jco
 
@@ -26,7 +26,7 @@ _CALLS = 11
 _BURSTS = 5
 _SECONDS_A_BURST = 0.02
 # Of a result's largest magnitude. f32 convolutions run in TF32.
-_TOLERANCES = {"bfloat16": 1e-2, "float32": 3e-3, "float64": 1e-12}
+_TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 3e-3, "float64": 1e-12}
 
 
 def _wait(result: Any) -> None:
@@ -117,9 +117,12 @@ class Contestant:
     def _memory(self, arguments: Sequence[jax.Array]) -> dict[str, float]:
         lowered = self._step.lower(*arguments)
         workspaces = map(int, re.findall(r"workspace = (\d+)", lowered.as_text()))
+        memory = lowered.compile().memory_analysis()
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         figures = {
+            "held_mib": (held + memory.temp_size_in_bytes) / 2**20,
             "workspace_mib": max(workspaces) / 2**20,
-            "scratch_mib": lowered.compile().memory_analysis().temp_size_in_bytes / 2**20,
+            "scratch_mib": memory.temp_size_in_bytes / 2**20,
         }
         if self.workload.op == "max_pool":
             y, pullback = jax.eval_shape(functools.partial(jax.vjp, self._layer), arguments[1])
@@ -127,11 +130,13 @@ class Contestant:
             figures["kept_bytes_an_output"] = kept / y.size
         return figures
 
-    def time(self, clock: Callable[[Step], float]) -> float:
+    def times(self, name: str, clock: Callable[[Step], float]) -> dict[str, float]:
         if self.contender == "torch":
-            return min(map(clock, torch_layers.in_each_layout(self.workload)))
+            steps = torch_layers.in_each_layout(self.workload)
+            times = {layout: clock(step) for layout, step in steps.items()}
+            return {name: min(times.values()), f"same_layout_{name}": times[self.workload.layout]}
         with self._arguments() as arguments:
-            return clock(lambda: self._step(*arguments))
+            return {name: clock(lambda: self._step(*arguments))}
 
 
 def measure(contender: str, workloads: Sequence[Workload]) -> dict[str, dict[str, Any]]:
@@ -150,7 +155,7 @@ def measure(contender: str, workloads: Sequence[Workload]) -> dict[str, dict[str
         # CUPTI comes last: once attached, it slows the host.
         for name, clock in (("wall_us", _wall_us), ("gpu_us", _gpu_us)):
             for contestant, row in each(name):
-                row[name] = contestant.time(clock)
+                row.update(contestant.times(name, clock))
     return figures
 
 
@@ -160,7 +165,7 @@ def main() -> None:
     parser.add_argument("names", nargs="+")
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()
-    workloads = [START_UP, *(w for w in load_workloads() if w.name in arguments.names)]
+    workloads = [START_UP, *(w for w in every_workload() if w.name in arguments.names)]
     arguments.output.write_text(json.dumps(measure(arguments.contender, workloads)))
 
 

@@ -65,22 +65,20 @@ def step_of(workload: Workload, arguments: Sequence[torch.Tensor]) -> Callable[[
     return step
 
 
-def in_each_layout(workload: Workload) -> list[Callable[[], Any]]:
+def in_each_layout(workload: Workload) -> dict[str, Callable[[], Any]]:
     arguments = random_arguments(workload)
     if workload.op == "conv_transpose":
         arguments[2] = transposed_weight(arguments[2], workload)
-    steps = [step_of(workload, arguments)]
-    if last := {2: torch.channels_last, 3: torch.channels_last_3d}.get(len(workload.spatial)):
-        moved = [t.contiguous(memory_format=last) if t.ndim > 1 else t for t in arguments]
-        steps.append(step_of(workload, moved))
-    return steps
+    moved = [t.movedim(1, -1).contiguous().movedim(-1, 1) if t.ndim > 1 else t for t in arguments]
+    return {
+        "channels_first": step_of(workload, arguments),
+        "channels_last": step_of(workload, moved),
+    }
 
 
 def expected_results(workload: Workload, device: str = "cuda") -> list[torch.Tensor]:
     """By PyTorch's own kernels, without cuDNN or TF32, in f32 or f64."""
-    wide = [
-        t.float() if t.dtype == torch.bfloat16 else t for t in random_arguments(workload, device)
-    ]
+    wide = [t.float() if t.element_size() == 2 else t for t in random_arguments(workload, device)]
     if workload.op == "conv_transpose":
         wide[2] = transposed_weight(wide[2], workload)
     with torch.backends.cudnn.flags(enabled=False):

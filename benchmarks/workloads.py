@@ -8,8 +8,8 @@ from pathlib import Path
 
 # Measured on an H100: a device-to-device copy, and large matrix products.
 _BYTES_A_MICROSECOND = 3.0e6
-_OPERATIONS_A_MICROSECOND = {"bfloat16": 798e6, "float32": 400e6, "float64": 60e6}
-_ITEM_SIZES = {"bfloat16": 2, "float32": 4, "float64": 8}
+_OPERATIONS_A_MICROSECOND = {"float16": 798e6, "bfloat16": 798e6, "float32": 400e6, "float64": 60e6}
+_ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,9 +100,34 @@ START_UP = Workload(
 )
 
 
-def load_workloads() -> list[Workload]:
-    rows = json.loads(Path(__file__).with_name("workloads.json").read_text())
-    workloads = [Workload(**row) for row in rows]
+def load_workloads(file: str = "workloads.json") -> list[Workload]:
+    return [Workload(**row) for row in json.loads(Path(__file__).with_name(file).read_text())]
+
+
+def with_batch(workload: Workload, batch: int) -> Workload:
+    name = f"{workload.name}@{batch}"
+    return dataclasses.replace(workload, name=name, family="scaling", batch=batch)
+
+
+def scaling_pairs() -> list[tuple[Workload, Workload]]:
+    """A workload for each kind of route, at one batch and at ten times that."""
+    batches = {
+        "resnet_stem": 64,
+        "vit_patch": 64,
+        "regnet_g16_s2": 64,
+        "convnext_7x7": 64,
+        "replknet_31x31": 16,
+        "ssim_blur": 16,
+        "resnet_max": 64,
+    }
+    chosen = [(w, batches[w.name]) for w in load_workloads() if w.name in batches]
+    return [(with_batch(w, batch), with_batch(w, 10 * batch)) for w, batch in chosen]
+
+
+def every_workload() -> list[Workload]:
+    """The 40 that the targets cover, a fused layer, other real layers, and the scaling pairs."""
+    workloads = load_workloads()
     plain = next(workload for workload in workloads if workload.name == "resnet_3x3_56")
     fused = dataclasses.replace(plain, name="fused_3x3_56", family="fused", op="conv_bias_relu")
-    return [*workloads, fused]
+    pairs = [workload for pair in scaling_pairs() for workload in pair]
+    return [*workloads, fused, *load_workloads("other_layers.json"), *pairs]

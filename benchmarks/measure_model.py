@@ -1,0 +1,123 @@
+"""Measures one contender on one model, in this process. models.py starts it."""
+
+import argparse
+import collections
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax_models import MODELS, Model
+
+import jax_cudnn_ops as jco
+
+_BURSTS = 7
+_SECONDS_A_BURST = 0.15
+
+
+def _step_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The median over bursts of steps that follow each other without waiting."""
+
+    def burst(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            result = step()
+        wait(result)
+        return (time.perf_counter() - start) / steps
+
+    burst(1)
+    steps = math.ceil(_SECONDS_A_BURST / burst(1))
+    return 1e3 * statistics.median(burst(steps) for _ in range(_BURSTS))
+
+
+def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
+    """A jitted step that gives a loss and any gradients, and its seeded arguments."""
+    module, rng = model.module(), np.random.default_rng(0)
+    x = rng.standard_normal(model.input_shape, "float32").astype(jnp.bfloat16)
+
+    def initial(path: Any, like: Any) -> np.ndarray:
+        if path[-1].key == "kernel":
+            scale = np.float32(math.prod(like.shape[:-1]) ** -0.5)
+            return scale * rng.standard_normal(like.shape, "float32")
+        return np.full(like.shape, path[-1].key not in ("bias", "mean"), "float32")
+
+    def loss(params: Any, state: Any, x: jax.Array) -> tuple[jax.Array, Any]:
+        variables, mutable = {"params": params, **state}, list(state) * model.training
+        y, state = module.apply(variables, x, model.training, mutable=mutable)
+        return jnp.mean(jnp.square(y.astype("float32") - 1)), state
+
+    # Made on the host, so that nothing is compiled or tuned before the first step.
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), x, False))
+    state = jax.tree.map_with_path(initial, shapes)
+    step = jax.value_and_grad(loss, has_aux=True) if model.training else lambda *a: (loss(*a), ())
+    return jax.jit(step), jax.block_until_ready(jax.device_put((state.pop("params"), state, x)))
+
+
+def measure_jax(model: Model, installed: bool) -> dict[str, Any]:
+    start = time.perf_counter()
+    if installed:
+        jco.install()
+    installing = time.perf_counter() - start
+    step, arguments = jax_step(model)
+    start = time.perf_counter() - installing
+    (loss, _), gradients = jax.block_until_ready(step(*arguments))
+    figures: dict[str, Any] = {"first_step_s": time.perf_counter() - start}
+    figures["peak_mib"] = jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**20
+    squares = (np.square(array).sum() for array in jax.device_get(jax.tree.leaves(gradients)))
+    figures |= {"loss": float(loss), "gradient_norm": math.sqrt(sum(squares))}
+    figures["step_ms"] = _step_ms(lambda: step(*arguments), jax.block_until_ready)
+    memory = step.lower(*arguments).compile().memory_analysis()
+    held = (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes)
+    figures["step_mib"] = sum(held) / 2**20
+    if installed:
+        rows = jco.explain(step, *arguments)
+        figures["routes"] = collections.Counter(
+            f"{row.problem}: {row.route}, {row.reason}, {row.time_us} us" for row in rows
+        )
+    return figures
+
+
+def measure_torch(model: Model) -> dict[str, Any]:
+    """torchvision's model, channels-last under autocast."""
+    # Imported here, because it takes seconds that the other contenders need not wait.
+    import torch
+    import torchvision
+
+    torch.backends.cudnn.benchmark = True
+    module = torchvision.models.get_model(model.torchvision_name).train(model.training)
+    module = module.to("cuda", memory_format=torch.channels_last)
+    x = torch.randn(model.input_shape, dtype=torch.bfloat16, device="cuda").movedim(-1, 1)
+
+    def step_ms(network: Any) -> float:
+        def step() -> None:
+            with torch.autocast("cuda", torch.bfloat16), torch.set_grad_enabled(model.training):
+                loss = (network(x).float() - 1).square().mean()
+            if model.training:
+                torch.autograd.grad(loss, list(module.parameters()))
+
+        return _step_ms(step, lambda _: torch.cuda.synchronize())
+
+    return {"eager_ms": step_ms(module), "compiled_ms": step_ms(torch.compile(module))}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("contender", choices=("ours", "lax", "torch"))
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--output", type=Path, required=True)
+    arguments = parser.parse_args()
+    model, contender = MODELS[arguments.model], arguments.contender
+    figures = (
+        measure_torch(model) if contender == "torch" else measure_jax(model, contender == "ours")
+    )
+    arguments.output.write_text(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

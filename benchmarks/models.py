@@ -1,0 +1,108 @@
+"""Times unmodified Flax models with and without install(). docs/performance.md has the method."""
+
+import argparse
+import fnmatch
+import json
+import math
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from flax_models import MODELS
+from processes import measured_by
+from tabulate import tabulate
+from tqdm import tqdm
+
+# model -> contender -> figure
+Figures = dict[str, dict[str, dict[str, Any]]]
+PEERS = ("lax", "torch")
+_MOST_MEMORY = 1.05
+# bf16 roundings, compounded through a whole network.
+_TOLERANCES = {"loss": 1e-2, "gradient_norm": 5e-2}
+
+
+def table(figures: Figures) -> str:
+    columns = {
+        "ours, ms": ("ours", "step_ms"),
+        "lax": ("lax", "step_ms"),
+        "PyTorch": ("torch", "eager_ms"),
+        "compiled": ("torch", "compiled_ms"),
+        "first step, s": ("ours", "first_step_s"),
+        "lax's first": ("lax", "first_step_s"),
+        "peak, MiB": ("ours", "peak_mib"),
+        "lax's peak": ("lax", "peak_mib"),
+        "step, MiB": ("ours", "step_mib"),
+        "lax's step": ("lax", "step_mib"),
+    }
+    rows = [
+        [name, *(row.get(who, {}).get(figure) for who, figure in columns.values())]
+        for name, row in figures.items()
+    ]
+    formats = ["", *[".2f"] * 4, ".1f", ".1f", *[".0f"] * 4]
+    return tabulate(rows, ["model", *columns], "pipe", floatfmt=formats, missingval="-")
+
+
+def targets(figures: Figures) -> str:
+    def verdict(text: str, met: bool) -> str:
+        return text if met else f"{text} MISSED"
+
+    rows = []
+    for name, row in figures.items():
+        ratios = {key: row["ours"][key] / value for key, value in row["lax"].items() if value}
+        speed, memory = 1 / ratios["step_ms"], max(ratios["peak_mib"], ratios["step_mib"])
+        rows.append(
+            [
+                name,
+                f"{speed:.2f}x",
+                ", ".join(
+                    verdict(f"{least:.2f}x", speed >= least) for least in MODELS[name].targets
+                ),
+                verdict(f"{ratios['first_step_s']:.2f}", ratios["first_step_s"] <= 1),
+                verdict(f"{memory:.2f}", memory <= _MOST_MEMORY),
+            ]
+        )
+    headers = ["model", "speed over lax", "targets", "first step / lax's", "memory / lax's"]
+    return tabulate(rows, headers, "pipe", disable_numparse=True)
+
+
+def disagreements(figures: Figures) -> list[str]:
+    return [
+        f"{name}: our {key} is {row['ours'][key]}, and lax's is {row['lax'][key]}"
+        for name, row in figures.items()
+        for key, tolerance in _TOLERANCES.items()
+        if not math.isclose(row["ours"][key], row["lax"][key], rel_tol=tolerance)
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="model names, with wildcards")
+    parser.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours"
+    )
+    parser.add_argument("--json", type=Path, help="where to save every figure and the routes taken")
+    arguments = parser.parse_args()
+    figures: Figures = {}
+    for pattern in arguments.patterns:
+        if not (names := fnmatch.filter(MODELS, pattern.lower())):
+            parser.error(f"{pattern!r} matches none of {', '.join(MODELS)}")
+        figures |= {name: {} for name in names}
+
+    for name in tqdm(figures, leave=False, disable=None):
+        for contender in ("ours", *arguments.peers):
+            if contender != "torch" or MODELS[name].torchvision_name:
+                with tempfile.TemporaryDirectory() as caches:
+                    figures[name][contender] = measured_by(
+                        "measure_model.py", [contender, name], Path(caches)
+                    )
+        if arguments.json:
+            arguments.json.write_text(json.dumps(figures, indent=1))
+    print(table(figures))
+    if "lax" in arguments.peers:
+        print("", targets(figures), sep="\n")
+        sys.exit("\n".join(disagreements(figures)) or None)
+
+
+if __name__ == "__main__":
+    main()
