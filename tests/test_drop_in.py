@@ -4,12 +4,12 @@ import functools
 import inspect
 
 import flax.linen
-import flax.nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from lax_arguments import laid_out, random_convolution, random_numbers
 from support import (
     FLOATS,
     NHWC,
@@ -22,45 +22,6 @@ from support import (
 )
 
 import jax_cudnn_ops as jco
-
-
-def laid_out(shape, spec):
-    return tuple(shape[axis] for axis in np.argsort(spec))
-
-
-def random_numbers(rng, rank):
-    first, last = tuple(range(rank + 2)), (0, rank + 1, *range(1, rank + 1))
-    shuffled = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
-    specs = pick(rng, (first, first, first), (last, (rank + 1, rank, *range(rank)), last), shuffled)
-    return lax.ConvDimensionNumbers(*specs)
-
-
-def random_convolution(rng):
-    """Shapes and arguments from the whole of lax's argument space."""
-    rank = pick(rng, 1, 2, 2, 3)
-
-    def per_axis(*choices):
-        return tuple(pick(rng, *choices) for _ in range(rank))
-
-    feature_groups, batch_groups = pick(rng, (1, 1), (1, 1), (2, 1), (3, 1), (8, 1), (1, 2), (1, 3))
-    inputs, outputs = pick(rng, 1, 1, 2, 3, 8, 16), pick(rng, 1, 1, 2, 5, 8, 16)
-    numbers = random_numbers(rng, rank)
-    lhs = (pick(rng, 1, 2, 3) * batch_groups, inputs * feature_groups, *per_axis(4, 5, 8, 9, 12))
-    rhs = (outputs * feature_groups * batch_groups, inputs, *per_axis(1, 2, 3, 3, 4))
-    lhs_dilation = pick(rng, None, None, per_axis(1, 2, 3))
-    padding = list(zip(per_axis(-2, -1, 0, 0, 1, 1, 2, 6), per_axis(-2, 0, 0, 1, 1, 3, 5)))
-    if lhs_dilation is None:
-        padding = pick(rng, padding, padding, padding, "SAME", "SAME_LOWER", "VALID")
-    arguments = {
-        "window_strides": pick(rng, (1,) * rank, per_axis(1, 2, 3)),
-        "padding": padding,
-        "lhs_dilation": lhs_dilation,
-        "rhs_dilation": pick(rng, None, per_axis(1, 2, 3)),
-        "dimension_numbers": numbers,
-        "feature_group_count": feature_groups,
-        "batch_group_count": batch_groups,
-    }
-    return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments
 
 
 def check_against_lax(name, rng, lhs_shape, rhs_shape, arguments):
@@ -263,14 +224,3 @@ def test_flax_linen_layers_take_it():
     )
     ours, theirs = (jax.grad(functools.partial(loss, m.conv_general_dilated)) for m in (jco, lax))
     assert_close(run(ours, {"params": params}, x), in_float64_on_cpu(theirs, {"params": params}, x))
-
-
-def test_flax_nnx_layers_take_it():
-    def apply(conv, x):
-        rngs = flax.nnx.Rngs(0)
-        return flax.nnx.Conv(4, 8, 3, padding="CAUSAL", conv_general_dilated=conv, rngs=rngs)(x)
-
-    x = normal(np.random.default_rng(0), (2, 9, 4))
-    expected = in_float64_on_cpu(functools.partial(apply, lax.conv_general_dilated), x)
-    # The weights are drawn in f32, on different devices.
-    assert_close(run(functools.partial(apply, jco.conv_general_dilated), x), expected, "float32")

@@ -1,15 +1,29 @@
 """Real Flax and Equinox layers, with and without install()."""
 
+import functools
+
 import equinox as eqx
+import flax
 import flax.linen as linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
-from support import assert_close, installed, normal, with_gradients
+from jax import lax
+from packaging.version import Version
+from support import assert_close, in_float64_on_cpu, installed, normal, run, with_gradients
+
+import jax_cudnn_ops as jco
 
 KEY = jax.random.key(0)
+
+
+def import_nnx():
+    if jax.__version_info__ >= (0, 12, 2) and Version(flax.__version__) <= Version("0.12.12"):
+        pytest.skip("this Flax's NNX imports a private name that JAX 0.12.2 dropped")
+    from flax import nnx
+
+    return nnx
 
 
 def in_linen(module):
@@ -18,7 +32,8 @@ def in_linen(module):
 
 def in_nnx(layer, *arguments, **options):
     def build(x):
-        graph, state = nnx.split(layer(*arguments, **options, rngs=nnx.Rngs(0)))
+        nnx = import_nnx()
+        graph, state = nnx.split(getattr(nnx, layer)(*arguments, **options, rngs=nnx.Rngs(0)))
         return lambda state, x: nnx.merge(graph, state)(x), state
 
     return build
@@ -55,11 +70,11 @@ LAYERS = {
         plain(linen.avg_pool, (3, 3), padding="SAME", count_include_pad=False),
         PLANE,
     ),
-    "nnx grouped": (in_nnx(nnx.Conv, 8, 16, (3, 3), 2, feature_group_count=2), PLANE),
-    "nnx circular": (in_nnx(nnx.Conv, 8, 3, (5,), padding="CIRCULAR"), LINE),
-    "nnx transposed": (in_nnx(nnx.ConvTranspose, 8, 8, (2, 2, 2), (2, 2, 2)), VOLUME),
-    "nnx max pool": (plain(nnx.max_pool, (2, 2, 2), (2, 2, 2)), VOLUME),
-    "nnx avg pool": (plain(nnx.avg_pool, (3, 3), (2, 2)), PLANE),
+    "nnx grouped": (in_nnx("Conv", 8, 16, (3, 3), 2, feature_group_count=2), PLANE),
+    "nnx circular": (in_nnx("Conv", 8, 3, (5,), padding="CIRCULAR"), LINE),
+    "nnx transposed": (in_nnx("ConvTranspose", 8, 8, (2, 2, 2), (2, 2, 2)), VOLUME),
+    "nnx max pool": (plain(lambda x: import_nnx().max_pool(x, (2, 2, 2), (2, 2, 2))), VOLUME),
+    "nnx avg pool": (plain(lambda x: import_nnx().avg_pool(x, (3, 3), (2, 2))), PLANE),
     "equinox depthwise": (
         in_equinox(lambda: eqx.nn.Conv2d(8, 16, 5, 2, 2, groups=8, key=KEY)),
         PLANE,
@@ -91,3 +106,15 @@ def test_a_layer_keeps_its_output_and_gradients(name, dtype, handlers):
     expected = jax.jit(with_gradients(apply))(*arguments)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
     assert_close(actual, expected, "tf32" if dtype == "float32" else dtype)
+
+
+def test_nnx_layers_take_the_drop_in():
+    nnx = import_nnx()
+
+    def apply(conv, x):
+        return nnx.Conv(4, 8, 3, padding="CAUSAL", conv_general_dilated=conv, rngs=nnx.Rngs(0))(x)
+
+    x = normal(np.random.default_rng(0), (2, 9, 4))
+    expected = in_float64_on_cpu(functools.partial(apply, lax.conv_general_dilated), x)
+    # The weights are drawn in f32, on different devices.
+    assert_close(run(functools.partial(apply, jco.conv_general_dilated), x), expected, "float32")

@@ -11,6 +11,7 @@ import pytest
 from fake_gpu import FakeGpu
 from jax import lax
 from jax.interpreters import mlir
+from lax_arguments import random_convolution
 from support import (
     NHWC,
     assert_close,
@@ -22,7 +23,6 @@ from support import (
     python,
     with_gradients,
 )
-from test_drop_in import random_convolution
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import compat, nn, report

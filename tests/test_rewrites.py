@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from lax_arguments import random_convolution
 from support import assert_close, normal, pick
-from test_drop_in import random_convolution
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import ffi, nn

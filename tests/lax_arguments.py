@@ -1,0 +1,44 @@
+"""Random arguments for lax's convolution."""
+
+import numpy as np
+from jax import lax
+from support import pick
+
+
+def laid_out(shape, spec):
+    return tuple(shape[axis] for axis in np.argsort(spec))
+
+
+def random_numbers(rng, rank):
+    first, last = tuple(range(rank + 2)), (0, rank + 1, *range(1, rank + 1))
+    shuffled = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
+    specs = pick(rng, (first, first, first), (last, (rank + 1, rank, *range(rank)), last), shuffled)
+    return lax.ConvDimensionNumbers(*specs)
+
+
+def random_convolution(rng):
+    """Shapes and arguments from the whole of lax's argument space."""
+    rank = pick(rng, 1, 2, 2, 3)
+
+    def per_axis(*choices):
+        return tuple(pick(rng, *choices) for _ in range(rank))
+
+    feature_groups, batch_groups = pick(rng, (1, 1), (1, 1), (2, 1), (3, 1), (8, 1), (1, 2), (1, 3))
+    inputs, outputs = pick(rng, 1, 1, 2, 3, 8, 16), pick(rng, 1, 1, 2, 5, 8, 16)
+    numbers = random_numbers(rng, rank)
+    lhs = (pick(rng, 1, 2, 3) * batch_groups, inputs * feature_groups, *per_axis(4, 5, 8, 9, 12))
+    rhs = (outputs * feature_groups * batch_groups, inputs, *per_axis(1, 2, 3, 3, 4))
+    lhs_dilation = pick(rng, None, None, per_axis(1, 2, 3))
+    padding = list(zip(per_axis(-2, -1, 0, 0, 1, 1, 2, 6), per_axis(-2, 0, 0, 1, 1, 3, 5)))
+    if lhs_dilation is None:
+        padding = pick(rng, padding, padding, padding, "SAME", "SAME_LOWER", "VALID")
+    arguments = {
+        "window_strides": pick(rng, (1,) * rank, per_axis(1, 2, 3)),
+        "padding": padding,
+        "lhs_dilation": lhs_dilation,
+        "rhs_dilation": pick(rng, None, per_axis(1, 2, 3)),
+        "dimension_numbers": numbers,
+        "feature_group_count": feature_groups,
+        "batch_group_count": batch_groups,
+    }
+    return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments
