@@ -11,6 +11,7 @@
 #include "ops/compiler.h"
 #include "ops/engines.h"
 #include "ops/plans.h"
+#include "ops/signatures.h"
 #include "runtime/code_cache.h"
 #include "runtime/handler.h"
 #include "runtime/stopwatch.h"
@@ -24,16 +25,20 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 struct Family {
   PlanFactory factory;
+  SignatureReader read;
   XLA_FFI_Handler* instantiate;
 };
 
-template <PlanFactory factory>
-constexpr Family kFamily{factory, Instantiate<factory>};
+template <PlanFactory factory, SignatureReader read>
+constexpr Family kFamily{factory, read, Instantiate<factory, read>};
 
 const std::map<std::string, Family> kFamilies{
-    {"activation", kFamily<PlanActivation>}, {"convolution", kFamily<PlanConvolution>},
-    {"kernel", kFamily<PlanKernel>},         {"lrn", kFamily<PlanLrn>},
-    {"pooling", kFamily<PlanPooling>},       {"softmax", kFamily<PlanSoftmax>}};
+    {"activation", kFamily<PlanActivation, SameShapeSignature>},
+    {"convolution", kFamily<PlanConvolution, ConvolutionSignature>},
+    {"kernel", kFamily<PlanKernel, KernelSignature>},
+    {"lrn", kFamily<PlanLrn, LrnSignature>},
+    {"pooling", kFamily<PlanPooling, PoolingSignature>},
+    {"softmax", kFamily<PlanSoftmax, SameShapeSignature>}};
 
 nb::capsule Capsule(XLA_FFI_Handler* handler) { return {reinterpret_cast<void*>(handler)}; }
 
@@ -52,6 +57,14 @@ void BindHandlers(nb::module_& module) {
     return std::map<std::string, nb::capsule>{{"type_id", nb::capsule(&CallState::id)},
                                               {"type_info", nb::capsule(&info)}};
   });
+  module.def("buffers_of", [](const std::string& family, Values values) {
+    const Attributes attributes(std::move(values));
+    std::vector<std::pair<std::string, int64_t>> buffers;
+    for (const Slice& slice : CheckedSignature(kFamilies.at(family).read, attributes).buffers()) {
+      buffers.emplace_back(slice.dtype, slice.elements);
+    }
+    return buffers;
+  });
   module.def("execution_count", ExecutionCount);
   module.def("live_plan_count", LivePlanCount);
   module.def("stop_destroying_plans", StopDestroyingPlans);
@@ -59,6 +72,14 @@ void BindHandlers(nb::module_& module) {
 
 void BindLibraries(nb::module_& module) {
   module.def("cudnn_version", [] { return Cudnn().cudnnGetVersion(); });
+  module.def("spell_cudnn", SpellCudnn);
+  module.def("nvrtc_architectures", [] {
+    int count;
+    JCO_NVRTC(nvrtcGetNumSupportedArchs, &count);
+    std::vector<int> architectures(Narrow<size_t>(count));
+    JCO_NVRTC(nvrtcGetSupportedArchs, architectures.data());
+    return architectures;
+  });
   module.def("nvrtc_version", [] {
     std::pair<int, int> version;
     JCO_NVRTC(nvrtcVersion, &version.first, &version.second);

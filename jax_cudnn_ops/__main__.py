@@ -10,19 +10,18 @@ import jax
 from tabulate import tabulate
 
 from jax_cudnn_ops.config import current_options
+from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.gpu import cudnn_folders, local_gpu
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache, stored_choices
-
-
-def _spell_cudnn(number: int) -> str:
-    return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 
 def _info() -> None:
     facts: dict[str, object] = {"jax_cudnn_ops": version("jax-cudnn-ops"), "jax": jax.__version__}
     if gpu := local_gpu():
         facts["GPU"] = f"{gpu.model} (sm_{gpu.architecture})"
-        facts["cuDNN"] = gpu.fault or f"{_spell_cudnn(gpu.cudnn_version)} in {cudnn_folders()[0]}"
+        facts["cuDNN"] = (
+            gpu.fault or f"{extension.spell_cudnn(gpu.cudnn_version)} in {cudnn_folders()[0]}"
+        )
     else:
         facts["GPU"] = "JAX sees no CUDA device, so every call takes the reference route"
     facts |= dataclasses.asdict(current_options())
@@ -38,7 +37,7 @@ def _list() -> None:
             choice.time_us,
             choice.summary,
             key["gpu"],
-            _spell_cudnn(key["cudnn"]),
+            extension.spell_cudnn(key["cudnn"]),
         )
         for key, choice in stored_choices()
     )

@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.errors import CudnnError
 from jax_cudnn_ops.problem import Convolution, Problem, Tensor
 
 Attributes = Mapping[str, int | float | str | Sequence[int]]
@@ -43,6 +44,15 @@ class Slicing(NamedTuple):
 def target_name(family: str) -> str:
     """Programs get stored, so a change to a family's attributes needs a new version."""
     return f"jax_cudnn_ops_{family}_v1"
+
+
+def handler_accepts(call: Call) -> bool:
+    """Whether a call's attributes agree with each other, and lie within its kernel's limits."""
+    try:
+        extension.buffers_of(*call)
+    except CudnnError:
+        return False
+    return True
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

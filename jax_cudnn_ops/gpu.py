@@ -40,7 +40,10 @@ def cudnn_folders(memory_map: str | None = None) -> list[str]:
 def _start_cudnn(gpu: Gpu) -> Gpu:
     try:
         extension.start_cudnn(gpu.ordinal)
-        extension.nvrtc_version()  # cuDNN's engines need it, and so does the tuner.
+        # cuDNN's engines need NVRTC, and so does the tuner.
+        if gpu.architecture not in extension.nvrtc_architectures():
+            major, minor = extension.nvrtc_version()
+            raise CudnnError(f"NVRTC {major}.{minor} cannot compile for sm_{gpu.architecture}")
         if len(folders := cudnn_folders()) > 1:
             raise CudnnError(f"two copies are loaded, from {' and '.join(folders)}")
     except OutOfMemoryError:

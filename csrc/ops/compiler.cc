@@ -39,7 +39,10 @@ std::string Compile(const std::string& source, int architecture) {
   const std::unique_ptr<nvrtcProgram, nvrtcResult (*)(nvrtcProgram*)> owner(
       &program, Nvrtc().nvrtcDestroyProgram);
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
-  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space"};
+  // By default NVRTC lifts the stack limit of the whole process, and of any child started
+  // meanwhile.
+  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space",
+                           "--modify-stack-limit=false"};
   const nvrtcResult status =
       Nvrtc().nvrtcCompileProgram(program, Narrow<int>(std::size(options)), options);
   size_t size;
@@ -57,10 +60,14 @@ std::string Compile(const std::string& source, int architecture) {
 
 }  // namespace
 
+bool IsConstant(const std::string& name) {
+  return std::isupper(static_cast<unsigned char>(name[0]));
+}
+
 std::string KernelSource(const Attributes& attributes) {
   std::string source;
   for (const auto& [name, value] : attributes.values()) {
-    if (std::isupper(static_cast<unsigned char>(name[0]))) {
+    if (IsConstant(name)) {
       const std::string text = attributes.Spell(name);
       const bool is_text = std::holds_alternative<std::string>(value);
       source += "#define " + Word(name) + " " + (is_text ? Word(text) : text) + "\n";

@@ -5,7 +5,13 @@
 
 namespace jco {
 
-// The embedded source that attribute "kernel" names, after a #define for each upper-case attribute.
+constexpr int64_t kThreadsPerBlock = 128;  // As in prelude.cu.
+constexpr int64_t kMostBlocks = 1 << 22;
+
+// Whether an attribute is upper-case, and so for the kernel's source.
+bool IsConstant(const std::string& name);
+
+// The embedded source that attribute "kernel" names, after a #define for each constant.
 std::string KernelSource(const Attributes& attributes);
 
 // Its key in the code cache.

@@ -103,10 +103,15 @@ std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attribut
 
   // Engine ids and knobs mean nothing on another cuDNN version or GPU architecture.
   const Integers stamp{Narrow<int64_t>(Cudnn().cudnnGetVersion()), device.architecture()};
-  if (attributes.List("stamp") == stamp && fits(named)) return plan;
+  const bool is_known = attributes.List("stamp") == stamp;
+  const bool is_blocked = is_known && IsBlocked(attributes, attributes.Integer("engine"), stamp[0],
+                                                device.architecture());
+  if (is_known && !is_blocked && fits(named)) return plan;
   for (const Engine& engine : RankEngines(device, graph, attributes, false)) {
     if (fits([&] { return Build(device, graph, engine); })) return plan;
   }
+  // A program that was stored before its engine was blocked must still run.
+  if (is_blocked && fits(named)) return plan;
   throw Failure("no cuDNN engine runs within the " + std::to_string(declared) +
                 " bytes of workspace that the program declares (" + *refusal +
                 "); lower it again on this machine");

@@ -1,8 +1,9 @@
 #include "ops/engines.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
+
+#include "runtime/signature.h"
 
 namespace jco {
 namespace {
@@ -63,23 +64,24 @@ std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeu
   return proposals;
 }
 
-int64_t Elements(const Integers& sizes) {
-  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
-}
-
 }  // namespace
 
 bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, int architecture) {
   const bool unrepeatable =
       version == 92301 && architecture == 86 && attributes.Text("kind") == "forward" && engine == 5;
+  // It turns a result of -inf into 0, which would hide an overflow from loss scaling.
+  const bool hides_overflow = version / 100 == 919 && architecture == 90 && engine == 47 &&
+                              attributes.Text("kind") == "forward" &&
+                              attributes.Text("dtype") == "float16" &&
+                              attributes.List("image").size() == 5;
   // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
   // 16 bits are where byte offsets outgrow an int.
   const Integers image = attributes.List("image");
   const bool large_volume =
       version >= 90800 && version < 91500 && image.size() == 5 &&
       !attributes.Flag("channels_last") &&
-      std::max(Elements(image), Elements(attributes.List("output"))) >= int64_t{1} << 30;
-  return unrepeatable || large_volume;
+      std::max(Product(image), Product(attributes.List("output"))) >= int64_t{1} << 30;
+  return unrepeatable || hides_overflow || large_volume;
 }
 
 std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,

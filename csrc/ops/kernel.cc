@@ -8,10 +8,6 @@
 namespace jco {
 namespace {
 
-constexpr unsigned kThreadsPerBlock = 128;  // As in prelude.cu.
-// Kernels with more work than this stride over it.
-constexpr int64_t kMostBlocks = 1 << 22;
-
 struct Stage {
   CUfunction function;
   unsigned blocks;
@@ -42,7 +38,8 @@ class KernelPlan final : public Plan {
 
  private:
   void AddStage(const std::string& name, int64_t threads) {
-    const int64_t blocks = (threads + kThreadsPerBlock - 1) / kThreadsPerBlock;
+    const int64_t blocks = (threads - 1) / kThreadsPerBlock + 1;
+    // Kernels with more work than the largest grid stride over it.
     Stage stage{nullptr, Narrow<unsigned>(std::clamp<int64_t>(blocks, 1, kMostBlocks))};
     JCO_DRIVER(cuModuleGetFunction, &stage.function, module_.get(), name.c_str());
     stages_.push_back(stage);

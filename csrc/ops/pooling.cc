@@ -21,9 +21,7 @@ class PoolingPlan final : public Plan {
     const auto window = NarrowAll(attributes.List("window"));
     const auto padding = NarrowAll(attributes.List("padding"));
     const auto stride = NarrowAll(attributes.List("stride"));
-    if (padding.size() != window.size() || stride.size() != window.size()) {
-      throw Failure("window, padding and stride differ in length");
-    }
+    device.handle();  // Making it allocates, which a launch under graph capture may not.
     cudnnPoolingDescriptor_t raw;
     JCO_CUDNN(cudnnCreatePoolingDescriptor, &raw);
     pooling_.reset(raw);

@@ -12,7 +12,9 @@ class SameShapePlan : public Plan {
       : Plan(device),
         gradient_(attributes.Flag("gradient")),
         scales_(DataType(attributes)),
-        tensor_(FixedTensor(attributes, "shape")) {}
+        tensor_(FixedTensor(attributes, "shape")) {
+    device.handle();  // Making it allocates, which a launch under graph capture may not.
+  }
 
   cudnnTensorDescriptor_t tensor() const { return tensor_.get(); }
 

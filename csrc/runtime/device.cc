@@ -42,6 +42,9 @@ CurrentContext::CurrentContext(const Device& device) {
   JCO_DRIVER(cuCtxPushCurrent, device.context());
 }
 
-CurrentContext::~CurrentContext() { Driver().cuCtxPopCurrent(nullptr); }
+CurrentContext::~CurrentContext() {
+  CUcontext popped;
+  Driver().cuCtxPopCurrent(&popped);
+}
 
 }  // namespace jco

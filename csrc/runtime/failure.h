@@ -1,4 +1,4 @@
-// The one exception type, and narrowing that raises it.
+// The one exception type, and the checks that raise it.
 #pragma once
 
 #include <optional>
@@ -17,6 +17,10 @@ class OutOfMemory : public Failure {
  public:
   using Failure::Failure;
 };
+
+inline void Require(bool holds, const std::string& otherwise) {
+  if (!holds) throw Failure(otherwise);
+}
 
 // Runs `body`, and returns why it failed, if it did. cuDNN says "not supported" by failing; a
 // shortage of memory is no such answer, and is still raised.

@@ -56,8 +56,27 @@ T Value(ffi::ErrorOr<T> result) {
   return *result;
 }
 
-void LaunchSlices(CUstream stream, Plan& plan, const Integers& slice_bytes,
+void CheckBuffer(size_t place, const ffi::AnyBuffer& buffer, const Slice& slice, int64_t slices,
+                 int64_t alignment) {
+  const auto count = Narrow<int64_t>(buffer.element_count());
+  if (static_cast<XLA_FFI_DataType>(buffer.element_type()) != slice.code ||
+      count % slice.elements != 0 || count / slice.elements != slices) {
+    throw Failure("buffer " + std::to_string(place) + " is not " + std::to_string(slices) +
+                  " slices of " + std::to_string(slice.elements) + " " + slice.dtype);
+  }
+  if (slices > 1 && slice.bytes() % alignment != 0) {
+    throw Failure("the slices of buffer " + std::to_string(place) + " lack the call's alignment");
+  }
+}
+
+void LaunchSlices(CUstream stream, Plan& plan, const Signature& signature,
                   ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  if (operands.size() != signature.operands.size() ||
+      results.size() != signature.results.size() + 1) {
+    throw Failure("the call must have " + std::to_string(signature.operands.size()) +
+                  " operands, and " + std::to_string(signature.results.size()) +
+                  " results before its workspace");
+  }
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
     buffers.push_back(Value(operands.get<ffi::AnyBuffer>(i)));
@@ -65,27 +84,23 @@ void LaunchSlices(CUstream stream, Plan& plan, const Integers& slice_bytes,
   for (size_t i = 0; i < results.size(); ++i) {
     buffers.push_back(*Value(results.get<ffi::AnyBuffer>(i)));
   }
-  if (buffers.size() != slice_bytes.size() + 1 || buffers[0].dimensions().size() == 0) {
-    throw Failure("the call's buffers do not match its attributes");
-  }
   const ffi::AnyBuffer workspace = buffers.back();
   buffers.pop_back();
   if (Narrow<int64_t>(workspace.size_bytes()) < plan.workspace_bytes()) {
     throw Failure("the call's workspace is smaller than its plan needs");
   }
+  if (buffers[0].dimensions().size() == 0) throw Failure("buffer 0 has no axis of slices");
   const int64_t slices = buffers[0].dimensions()[0];
+  const std::vector<Slice> expected = signature.buffers();
   for (size_t i = 0; i < buffers.size(); ++i) {
-    if (Narrow<int64_t>(buffers[i].size_bytes()) != slices * slice_bytes[i]) {
-      throw Failure("buffer " + std::to_string(i) + " is not " + std::to_string(slices) +
-                    " slices of " + std::to_string(slice_bytes[i]) + " bytes");
-    }
+    CheckBuffer(i, buffers[i], expected[i], slices, signature.alignment);
   }
 
   ActiveDevice active(plan.device());
   std::vector<void*> pointers(buffers.size());
   for (int64_t slice = 0; slice < slices; ++slice) {
     for (size_t i = 0; i < buffers.size(); ++i) {
-      pointers[i] = static_cast<char*>(buffers[i].untyped_data()) + slice * slice_bytes[i];
+      pointers[i] = static_cast<char*>(buffers[i].untyped_data()) + slice * expected[i].bytes();
     }
     plan.Launch(stream, pointers, workspace.untyped_data());
   }
@@ -99,21 +114,22 @@ ffi::Error InitializeStage(int32_t ordinal, CallState* state) {
 ffi::Error ExecuteStage(CUstream stream, int32_t ordinal, CallState* state,
                         ffi::RemainingArgs operands, ffi::RemainingRets results) {
   return Guarded(state->attributes.Text("problem"), [&] {
-    LaunchSlices(stream, PlanFor(*state, ordinal), state->attributes.List("slice_bytes"), operands,
-                 results);
+    LaunchSlices(stream, PlanFor(*state, ordinal), state->signature, operands, results);
   });
 }
 
 }  // namespace
 
-ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory,
+ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory, SignatureReader read,
                                                       ffi::Dictionary attributes) {
   std::unique_ptr<CallState> state;
-  ffi::Error error = Guarded("a custom call's attributes", [&] {
+  const auto problem = attributes.get<std::string_view>("problem");
+  ffi::Error error = Guarded(problem.has_value() ? *problem : "a custom call", [&] {
+    // Later stages read it outside their guard.
+    Require(problem.has_value(), "attribute 'problem' is missing or has the wrong type");
     Attributes::Values values;
     for (std::string_view name : attributes) values.emplace(name, Decode(attributes, name));
-    state = std::make_unique<CallState>(factory, Attributes(std::move(values)));
-    state->attributes.Text("problem");  // Later stages read it outside their guard.
+    state = std::make_unique<CallState>(factory, read, Attributes(std::move(values)));
   });
   if (error.failure()) return ffi::Unexpected(std::move(error));
   return state;

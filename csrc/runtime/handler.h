@@ -1,10 +1,12 @@
 // The XLA FFI stages that every handler family shares.
 //
 // Each buffer has a leading axis of slices, and a plan runs once on each. The last result is the
-// workspace. Every exception ends here, as an error that names the problem.
+// workspace. Attributes are checked against each other when the program is compiled, and buffers
+// against them before each launch. Every exception ends here, as an error that names the problem.
 #pragma once
 
 #include "runtime/plan.h"
+#include "runtime/signature.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jco {
@@ -13,25 +15,30 @@ namespace jco {
 struct CallState {
   static xla::ffi::TypeId id;
 
-  CallState(PlanFactory factory, Attributes attributes)
-      : factory(factory), attributes(std::move(attributes)) {}
+  CallState(PlanFactory factory, SignatureReader read, Attributes given)
+      : factory(factory),
+        attributes(std::move(given)),
+        signature(CheckedSignature(read, attributes)) {}
 
   const PlanFactory factory;
   const Attributes attributes;
+  const Signature signature;
   std::mutex mutex;
   std::map<int, std::shared_ptr<Plan>> plans;
 };
 
 xla::ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory,
+                                                           SignatureReader read,
                                                            xla::ffi::Dictionary attributes);
 
-template <PlanFactory factory>
+template <PlanFactory factory, SignatureReader read>
 XLA_FFI_Error* Instantiate(XLA_FFI_CallFrame* frame) {
-  static auto* handler =
-      xla::ffi::Ffi::BindInstantiate()
-          .Attrs()
-          .To([](xla::ffi::Dictionary attributes) { return NewCallState(factory, attributes); })
-          .release();
+  static auto* handler = xla::ffi::Ffi::BindInstantiate()
+                             .Attrs()
+                             .To([](xla::ffi::Dictionary attributes) {
+                               return NewCallState(factory, read, attributes);
+                             })
+                             .release();
   return handler->Call(frame);
 }
 

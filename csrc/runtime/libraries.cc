@@ -21,7 +21,24 @@ void* Open(std::initializer_list<const char*> names) {
   throw Failure(errors);
 }
 
+// The oldest that JAX 0.10.2 accepts.
+constexpr size_t kOldestCudnn = 90800;
+
+void* OpenCudnn() {
+  void* library = Open({"libcudnn.so.9"});
+  const size_t version =
+      reinterpret_cast<decltype(&cudnnGetVersion)>(FindSymbol(library, "cudnnGetVersion"))();
+  Require(version >= kOldestCudnn, "cuDNN " + SpellCudnn(version) + " is loaded, and " +
+                                       SpellCudnn(kOldestCudnn) + " is the oldest supported");
+  return library;
+}
+
 }  // namespace
+
+std::string SpellCudnn(size_t version) {
+  return std::to_string(version / 10000) + "." + std::to_string(version / 100 % 100) + "." +
+         std::to_string(version % 100);
+}
 
 void* FindSymbol(void* library, const char* name) {
   void* symbol = dlsym(library, name);
@@ -35,7 +52,7 @@ const DriverApi& Driver() {
 }
 
 const CudnnApi& Cudnn() {
-  static const CudnnApi api{Open({"libcudnn.so.9"})};
+  static const CudnnApi api{OpenCudnn()};
   return api;
 }
 

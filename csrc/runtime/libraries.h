@@ -11,6 +11,9 @@ namespace jco {
 
 void* FindSymbol(void* library, const char* name);
 
+// 91900 as "9.19.0".
+std::string SpellCudnn(size_t version);
+
 // The second level lets cuda.h map a name to its versioned symbol before it is quoted.
 #define JCO_VERSIONED_SYMBOL(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(FindSymbol(library, #name))
@@ -88,8 +91,10 @@ struct NvrtcApi {
   JCO_SYMBOL(nvrtcGetCUBIN);
   JCO_SYMBOL(nvrtcGetCUBINSize);
   JCO_SYMBOL(nvrtcGetErrorString);
+  JCO_SYMBOL(nvrtcGetNumSupportedArchs);
   JCO_SYMBOL(nvrtcGetProgramLog);
   JCO_SYMBOL(nvrtcGetProgramLogSize);
+  JCO_SYMBOL(nvrtcGetSupportedArchs);
   JCO_SYMBOL(nvrtcVersion);
 };
 

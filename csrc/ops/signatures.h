@@ -1,0 +1,15 @@
+// The signature reader of each handler family.
+#pragma once
+
+#include "runtime/signature.h"
+
+namespace jco {
+
+Signature ConvolutionSignature(const Attributes& attributes);
+Signature KernelSignature(const Attributes& attributes);
+Signature LrnSignature(const Attributes& attributes);
+Signature PoolingSignature(const Attributes& attributes);
+// Of an activation or a softmax, whose gradients need only the forward result.
+Signature SameShapeSignature(const Attributes& attributes);
+
+}  // namespace jco
