@@ -18,6 +18,7 @@ from jax_cudnn_ops.problem import Pooling, Sizes, Unpooling
 from jax_cudnn_ops.routes.reference.pooling import positions_of, window_bounds
 
 OutputSize = int | Sequence[int | None] | None
+_INDEX_LIMIT = 2**31  # Indices are int32.
 
 
 def _window_and_stride(
@@ -103,7 +104,9 @@ def _pool_with_indices(
 
 
 def _max(call: WindowedArguments, problem: Pooling, return_indices: bool) -> Any:
-    call.require(math.prod(call.spatial) < 2**31, "x must have under 2^31 elements a channel")
+    call.require(
+        math.prod(call.spatial) < _INDEX_LIMIT, "x must have under 2^31 elements a channel"
+    )
     return dispatch(_pool_with_indices if return_indices else pool, problem, call.arrays["x"])
 
 
@@ -195,6 +198,11 @@ def max_unpool(
             f"output_size {image} must be less than a stride, {strides}, away from {least}",
         )
     call.require(all(size >= 0 for size in image), f"padding {padding!r} leaves a size of {image}")
+    call.require(
+        math.prod(image) < _INDEX_LIMIT, "the result must have under 2^31 elements a channel"
+    )
+    if positions.dtype.itemsize > 4:  # Narrowing would wrap a stray index into the image.
+        positions = jnp.clip(positions, -1, _INDEX_LIMIT - 1)
     problem = Unpooling(
         kind="forward",
         dtype=values.dtype.name,

@@ -63,12 +63,16 @@ def _cropped(lhs: jax.Array, sweep: _Sweep) -> tuple[jax.Array, _Sweep]:
 def _by_lax(problem: Convolution, lhs: jax.Array, rhs: jax.Array, sweep: _Sweep) -> jax.Array:
     axes = tuple(range(lhs.ndim))
     precision = lax.Precision[problem.precision.upper()]
+    # XLA mistakes an unpadded window of 2 over a dilation of 2 for a group, and may then abort.
+    # So such an axis gets one more position, which is cut off again.
+    geometry = zip(rhs.shape[2:], sweep.lhs_dilation, sweep.rhs_dilation, sweep.padding)
+    spare = [int(axis == (2, 2, 1, (0, 0))) for axis in geometry]
     # The public wrapper refuses symbolic padding.
-    return lax.conv_general_dilated_p.bind(
+    result = lax.conv_general_dilated_p.bind(
         lhs,
         rhs,
         window_strides=sweep.stride,
-        padding=tuple(sweep.padding),
+        padding=tuple((low, high + n) for (low, high), n in zip(sweep.padding, spare)),
         lhs_dilation=sweep.lhs_dilation,
         rhs_dilation=sweep.rhs_dilation,
         dimension_numbers=lax.ConvDimensionNumbers(axes, axes, axes),
@@ -78,6 +82,7 @@ def _by_lax(problem: Convolution, lhs: jax.Array, rhs: jax.Array, sweep: _Sweep)
         preferred_element_type=jnp.dtype(problem.result_dtype),
         out_sharding=None,
     )
+    return result[..., *(slice(-n or None) for n in spare)]
 
 
 def _tap_by_tap(problem: Convolution, lhs: jax.Array, rhs: jax.Array, sweep: _Sweep) -> jax.Array:

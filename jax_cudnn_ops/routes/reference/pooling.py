@@ -20,10 +20,10 @@ def _along(axis: int, values: Any, rank: int) -> Any:
     return values.reshape([1, 1] + [-1 if a == axis else 1 for a in range(rank)])
 
 
-def window_bounds(problem: Pooling, axis: int) -> tuple[np.ndarray, np.ndarray]:
-    """Where along an axis each window starts and ends."""
+def window_bounds(problem: Pooling, axis: int, o: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    """Where along an axis the windows of outputs `o`, or of all, start and end."""
     image, output = problem.image[axis], problem.output[axis]
-    o = np.arange(output)
+    o = np.arange(output) if o is None else o
     if problem.adaptive:
         return o * image // output, -(-(o + 1) * image // output)
     starts = o * problem.stride[axis] - problem.low[axis]
@@ -31,7 +31,9 @@ def window_bounds(problem: Pooling, axis: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _starts(problem: Pooling, axis: int) -> np.ndarray:
-    return _along(axis, window_bounds(problem, axis)[0].astype(np.int32), problem.rank)
+    # A long axis must not become a table in the program. Adaptive bounds need 64 bits.
+    o = None if problem.adaptive else jnp.arange(problem.output[axis], dtype="int32")
+    return _along(axis, window_bounds(problem, axis, o)[0].astype("int32"), problem.rank)
 
 
 def _unravel(index: jax.Array, sizes: Sizes) -> list[jax.Array]:
@@ -104,15 +106,28 @@ def _argmax(problem: Pooling, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return y, _taps_of(problem, winners)
 
 
-def _average(problem: Pooling, x: jax.Array) -> jax.Array:
-    def counted(axis: int) -> jax.Array:
-        starts, ends = window_bounds(problem, axis)
-        low, high = (problem.low[axis], problem.high[axis]) if problem.count_padding else (0, 0)
+def _counts(problem: Pooling, axis: int, dtype: Any) -> jax.Array:
+    """Along one axis, how many positions each window averages."""
+    low, high = (problem.low[axis], problem.high[axis]) if problem.count_padding else (0, 0)
+
+    def listed(start: int, stop: int) -> jax.Array:
+        starts, ends = window_bounds(problem, axis, np.arange(start, stop))
         counts = np.minimum(ends, problem.image[axis] + high) - np.maximum(starts, -low)
         # A window wholly in the padding sums to zero, and stays zero.
-        return _along(axis, jnp.asarray(np.maximum(counts, 1), x.dtype), problem.rank)
+        return jnp.asarray(np.maximum(counts, 1), dtype)
 
-    divisor = problem.divisor or functools.reduce(jnp.multiply, map(counted, range(problem.rank)))
+    # Only the windows at the ends differ, and the axis may be far too long to list.
+    output, stride = problem.output[axis], problem.stride[axis]
+    first = output if problem.adaptive else min(-(-problem.low[axis] // stride), output)
+    last = max(output + min(-problem.overhang[axis] // stride, 0), first)
+    whole = jnp.full(last - first, problem.window[axis], dtype)
+    counts = jnp.concatenate([listed(0, first), whole, listed(last, output)])
+    return _along(axis, counts, problem.rank)
+
+
+def _average(problem: Pooling, x: jax.Array) -> jax.Array:
+    counts = (_counts(problem, axis, x.dtype) for axis in range(problem.rank))
+    divisor = problem.divisor or functools.reduce(jnp.multiply, counts)
     return _reduce(problem, x, np.zeros((), x.dtype), lax.add) / divisor
 
 
