@@ -14,7 +14,7 @@ from jax_cudnn_ops.equations.takeover import Takeover, takeover_of
 from jax_cudnn_ops.primitives.core import Decision, decide, device_count, lower
 from jax_cudnn_ops.primitives.sharding import with_auto_axes
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.selection import anticipate, effective_options, slicing_for
+from jax_cudnn_ops.tuning.selection import anticipate
 
 _PLATFORM = "cuda"
 
@@ -43,8 +43,7 @@ def _rerouted(primitive: Any, lax_rule: compat.Rule) -> compat.Rule:
         takeover = takeover_of(primitive.name, ctx.avals_in, ctx.avals_out, params)
         assert takeover
         for problem in takeover.likely_next:
-            options = effective_options(problem, current_options())
-            anticipate(problem, options, slicing_for(problem, device_count(ctx)))
+            anticipate(problem, current_options(), device_count(ctx))
         decisions = decisions_for(takeover, device_count(ctx))
         if isinstance(decisions, Choice):
             return lax_rule(ctx, *operands, **params)

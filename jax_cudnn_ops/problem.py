@@ -185,6 +185,12 @@ class Convolution(Windowed):
         return self.output_tensor.size * math.prod(self.filter_tensor.shape[1:])
 
     @property
+    def group_widths(self) -> tuple[int, int]:
+        """A group's channels and features, the fewer first."""
+        narrow, wide = sorted((self.channels // self.groups, self.features // self.groups))
+        return narrow, wide
+
+    @property
     def is_depthwise(self) -> bool:
         return 1 < self.groups == self.channels
 
@@ -263,6 +269,10 @@ class Pooling(Windowed):
     @property
     def output_tensor(self) -> Tensor:
         return Tensor((self.batch, self.channels, *self.output), self.dtype)
+
+    @property
+    def is_global(self) -> bool:
+        return self.window == self.image and set(self.output) == {1}
 
     @property
     def taps_tensor(self) -> Tensor:

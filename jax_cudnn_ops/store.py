@@ -8,15 +8,22 @@ import hashlib
 import json
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 FORMAT = 1
+# A choice takes about 1 KiB, and compiled code 10 KiB to 1 MiB.
+_MOST_BYTES = {"choices": 32 * 2**20, "code": 2**30}
+# Listing a folder is slow, so trimming frees this share of it, and waits until that is written.
+_SLACK = 1 / 8
 _NAME_LENGTH = 32
 _NAME_PATTERN = "[0-9a-f]" * _NAME_LENGTH
 
 _folders_warned_of: set[Path] = set()
+_bytes_until_trimming: dict[Path, float] = {}
 
 
 def _digest(value: Any) -> str:
@@ -24,42 +31,67 @@ def _digest(value: Any) -> str:
 
 
 class Store:
-    """The entries of one section of a cache folder. Keys and values are JSON data."""
+    """The entries of one section of a cache folder. Keys and values are JSON data.
+
+    Readers give a `parse` function. A value on which that raises counts as damaged.
+    """
 
     def __init__(self, root: Path, section: str) -> None:
         self._root = root
         # Each format has its own folder, so releases that share a cache leave each other alone.
         self._folder = root / f"v{FORMAT}" / section
+        self._most_bytes = _MOST_BYTES[section]
 
-    def read(self, key: Any) -> Any | None:
-        entry = self._load(self._path(key))
-        return entry["value"] if entry and _digest(entry["key"]) == _digest(key) else None
+    def read(self, key: Any, parse: Callable[[Any], T]) -> T | None:
+        return self._load(self._path(key), lambda _, value: parse(value))
 
     def write(self, key: Any, value: Any) -> None:
         path = self._path(key)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
         entry = {"format": FORMAT, "key": key, "value": value, "checksum": _digest([key, value])}
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(entry))
+            # Stored code gets run, so others must not be able to put any here.
+            for folder in (self._root, self._folder.parent, self._folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            size = draft.write_text(json.dumps(entry))
             draft.replace(path)
+            room = _bytes_until_trimming.get(self._folder, 0) - size
+            _bytes_until_trimming[self._folder] = room if room >= 0 else self._trim()
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
             self._warn(f"cannot be written ({error}); set cache_dir to a writable folder")
 
-    def items(self) -> Iterator[tuple[Any, Any]]:
-        for path in self._files(".json"):
-            if entry := self._load(path):
-                yield entry["key"], entry["value"]
+    def items(self, parse: Callable[[Any, Any], T]) -> Iterator[T]:
+        """`parse(key, value)` of each entry."""
+        return filter(None, (self._load(path, parse) for path in self._files(".json")))
 
     def clear(self) -> None:
-        """Deletes this section's entries and abandoned drafts, and no other file."""
-        for path in self._files(".json") + self._files(".*.tmp"):
+        for path in self._own_files():
             path.unlink(missing_ok=True)
+
+    def _trim(self) -> float:
+        """Deletes the oldest files beyond the limit. Returns the bytes until the next time."""
+        found = []
+        for path in self._own_files():
+            with contextlib.suppress(FileNotFoundError):  # Another process is trimming too.
+                status = path.stat()
+                found.append((status.st_mtime_ns, status.st_size, path))
+        total = sum(size for _, size, _ in found)
+        if total > self._most_bytes:
+            for _, size, path in sorted(found):
+                if total <= (1 - _SLACK) * self._most_bytes:
+                    break
+                path.unlink(missing_ok=True)
+                total -= size
+        return min(self._most_bytes - total, _SLACK * self._most_bytes)
 
     def _path(self, key: Any) -> Path:
         return self._folder / f"{_digest(key)}.json"
+
+    def _own_files(self) -> list[Path]:
+        """This section's entries and abandoned drafts, and no other file."""
+        return self._files(".json") + self._files(".*.tmp")
 
     def _files(self, suffix: str) -> list[Path]:
         try:
@@ -68,17 +100,16 @@ class Store:
             self._warn(f"cannot be read ({error})")
             return []
 
-    def _load(self, path: Path) -> dict[str, Any] | None:
+    def _load(self, path: Path, parse: Callable[[Any, Any], T]) -> T | None:
         try:
             entry = json.loads(path.read_bytes())
-            if (entry["format"], entry["checksum"]) == (
-                FORMAT,
-                _digest([entry["key"], entry["value"]]),
-            ):
-                return entry
+            key, value = entry["key"], entry["value"]
+            found = entry["format"], entry["checksum"], path
+            if found == (FORMAT, _digest([key, value]), self._path(key)):
+                return parse(key, value)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError, KeyError, TypeError):
+        except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
             pass
         self._warn(f"has an unreadable entry, {path.name}, which will be made again")
         return None

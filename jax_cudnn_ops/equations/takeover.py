@@ -11,12 +11,11 @@ import jax
 from jax_cudnn_ops.equations.convolution import Recipe, read_convolution
 from jax_cudnn_ops.equations.pooling import as_given, as_planes, read_pooling
 from jax_cudnn_ops.problem import FLOATS, Convolution, Pooling, Problem
+from jax_cudnn_ops.routes import GLOBAL_POOL
+from jax_cudnn_ops.routes.tensor_cores import FEW_CHANNELS, NARROW_CHANNELS
 
 Run = Callable[..., Sequence[jax.Array]]
 
-# With fewer channels than this on either side, tensor cores mostly multiply padding.
-_FEW_CHANNELS = 8
-_NARROW = 32
 _FAST_GROUP_WIDTHS = (8, 16, 32)
 # With fewer than this, the launches around a rewrite cost what it saves.
 _FEW_PRODUCTS = 5 * 10**8
@@ -53,17 +52,17 @@ def _copies_patches(problem: Convolution) -> bool:
 
 def _xla_does_as_well(recipe: Recipe) -> bool:
     problem = recipe.problem
-    narrow, wide = sorted(n // problem.groups for n in (problem.channels, problem.features))
+    narrow, wide = problem.group_widths
     if problem.rank > 2 or problem.low != problem.high or recipe.is_of_transposed_layer:
         return False
     if recipe.is_gradient:
         # There is nothing to fuse, so all but the plainest are taken.
         plain = problem.groups == 1 and problem.span == problem.window
-        return plain and narrow >= (_FEW_CHANNELS if problem.rank == 2 else _NARROW + 1)
+        return plain and narrow >= (FEW_CHANNELS if problem.rank == 2 else NARROW_CHANNELS + 1)
     # A forward pass of ours must make up for the bias and ReLU that XLA would have fused.
     if problem.groups > 1:
-        return (narrow == wide and wide in _FAST_GROUP_WIDTHS) or narrow > _NARROW
-    return narrow >= _FEW_CHANNELS or (wide >= _FEW_CHANNELS and problem.products < _FEW_PRODUCTS)
+        return (narrow == wide and wide in _FAST_GROUP_WIDTHS) or narrow > NARROW_CHANNELS
+    return narrow >= FEW_CHANNELS or (wide >= FEW_CHANNELS and problem.products < _FEW_PRODUCTS)
 
 
 def _why_convolution_stays(recipe: Recipe, operand_dtype: Any) -> str | None:
@@ -103,8 +102,8 @@ def _why_pooling_stays(problem: Pooling, params: Mapping[str, Any]) -> str | Non
         return "its window is a single element"
     if set(params.get("base_dilation", ())) - {1} or min(problem.low + problem.high) < 0:
         return "no pooling kernel takes base dilation or negative padding"
-    if problem.window == problem.image and set(problem.output) == {1}:
-        return "XLA fuses a global pool, as a plain reduction"
+    if problem.is_global:
+        return GLOBAL_POOL
     axes = zip(problem.window, problem.image, problem.low, problem.high)
     if any(k == n > 1 and {low, high} == {0, k - 1} for k, n, low, high in axes):
         return "XLA has its own way with running sums and maxima"
@@ -119,8 +118,8 @@ def _pooling(
 ) -> Takeover:
     kind = _SELECTED_KINDS.get(name, "forward")
     mode = _MODES.get(name) or ("max" if params["select_prim"].name == "ge" else "min")
-    image, output = (result, operands[0]) if kind == "gradient" else (operands[0], result)
-    forward = read_pooling(mode, operands[-1] if kind == "gradient" else image, output, **params)
+    image, output = (operands[-1], operands[0]) if kind == "gradient" else (operands[0], result)
+    forward = read_pooling(mode, image, output, **params)
     problem = replace(forward, kind=kind)
     # A maximum and its gradient make the same call to find the winners, so that XLA can merge them.
     first = replace(forward, kind="argmax", selects_as_lax=True) if mode == "max" else forward

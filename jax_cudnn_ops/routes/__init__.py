@@ -23,6 +23,7 @@ ROUTES = (
     cudnn_pooling.ROUTE,
     cudnn_same_shape.ROUTE,
 )
+GLOBAL_POOL = "XLA fuses a global pool, as a plain reduction"
 
 
 def routes_for(problem: Problem, options: Options) -> list[Route]:
@@ -52,7 +53,6 @@ def left_to_xla(problem: Problem, options: Options) -> str | None:
             return "XLA needs no change of layout for a channels-last LRN"
         case SameShape(function="softmax" | "log_softmax") if not kernel_softmax.suits(problem):
             return "XLA fuses a softmax along a long or innermost axis"
-        case Pooling() if problem.window == problem.image and set(problem.output) == {1}:
-            if problem.mode == "avg" or problem.kind == "forward":
-                return "XLA fuses a global pool, as a plain reduction"
+        case Pooling(mode="avg") | Pooling(kind="forward") if problem.is_global:
+            return GLOBAL_POOL
     return None

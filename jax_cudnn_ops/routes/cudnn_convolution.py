@@ -10,6 +10,7 @@ from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import FLOATS, Convolution
 from jax_cudnn_ops.routes import kernel_convolution
 from jax_cudnn_ops.routes.route import Route, first_reason, lift, lift_shape
+from jax_cudnn_ops.routes.tensor_cores import FEW_CHANNELS
 
 _BEST_ALIGNMENT = 16
 # About the most that its engines reach on an H100 with under 8 channels or features.
@@ -105,7 +106,7 @@ def _worth_timing(
 
 
 def _least_us(problem: Convolution) -> float:
-    few_channels = problem.groups == 1 and min(problem.channels, problem.features) < 8
+    few_channels = problem.groups == 1 and problem.group_widths[0] < FEW_CHANNELS
     return few_channels * problem.products / _FEW_CHANNEL_PRODUCTS_A_MICROSECOND
 
 

@@ -33,7 +33,7 @@ _PRODUCTS_A_MICROSECOND = 22e6
 
 def suits(problem: Convolution) -> bool:
     """Whether groups are so narrow that tensor cores would mostly multiply padding."""
-    narrow, wide = sorted((problem.channels // problem.groups, problem.features // problem.groups))
+    narrow, wide = problem.group_widths
     # The channels that one result sums over are read in turn, and must stay in the L1 cache.
     summed = problem.operands[0].shape[1] // problem.groups * (problem.kind != "kernel_gradient")
     grouped = problem.groups > 1 and wide <= _WIDEST_SUMMED
@@ -41,7 +41,7 @@ def suits(problem: Convolution) -> bool:
 
 
 def _excels(problem: Convolution) -> bool:
-    narrow, wide = sorted((problem.channels // problem.groups, problem.features // problem.groups))
+    narrow, wide = problem.group_widths
     single = narrow == problem.operands[0].shape[1] // problem.groups == 1
     return wide <= _NARROW or single
 

@@ -8,7 +8,7 @@ from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import Attributes, Call
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import FLOATS, Pooling
-from jax_cudnn_ops.routes.own_kernels import index_type, widest_lanes
+from jax_cudnn_ops.routes.own_kernels import index_type, widest_lanes, window_constants
 from jax_cudnn_ops.routes.route import Route, first_reason, lift
 
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
@@ -64,12 +64,7 @@ def _describe(problem: Pooling, options: Options, settings: Attributes) -> Call:
         "TAPS_OUT": int(reduction == "argmax"),
         "OUTER": outer,
         "INNER": _inner(problem),
-        "IMAGE": lift(problem.image, 3, 1),
-        "OUTPUT": lift(problem.output, 3, 1),
-        "WINDOW": lift(problem.window, 3, 1),
-        "STRIDE": lift(problem.stride, 3, 1),
-        "DILATION": lift(problem.dilation, 3, 1),
-        "LOW": lift(problem.low, 3, 0),
+        **window_constants(problem),
         "HIGH": lift(problem.high, 3, 0),
         "ADAPTIVE": int(problem.adaptive),
         "COUNT_PADDING": int(problem.count_padding),

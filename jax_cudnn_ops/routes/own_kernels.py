@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 
 from jax_cudnn_ops.ffi import Attributes
-from jax_cudnn_ops.problem import Convolution, Problem
+from jax_cudnn_ops.problem import Convolution, Problem, Windowed
 from jax_cudnn_ops.routes.route import lift
 
 THREADS_A_BLOCK = 128  # As in prelude.cu.
@@ -25,6 +25,17 @@ def index_type(problem: Problem, reach: int = 0) -> str:
     return "int32" if max(reach, *(tensor.size for tensor in problem.tensors)) < 2**30 else "int64"
 
 
+def window_constants(problem: Windowed) -> Attributes:
+    return {
+        "IMAGE": lift(problem.image, 3, 1),
+        "OUTPUT": lift(problem.output, 3, 1),
+        "WINDOW": lift(problem.window, 3, 1),
+        "STRIDE": lift(problem.stride, 3, 1),
+        "DILATION": lift(problem.dilation, 3, 1),
+        "LOW": lift(problem.low, 3, 0),
+    }
+
+
 def convolution_constants(problem: Convolution) -> Attributes:
     # Offsets are also formed for positions in the padding, and tiles for every phase of a dilation.
     axes = zip(problem.image, problem.overhang, problem.low, problem.dilation)
@@ -39,12 +50,7 @@ def convolution_constants(problem: Convolution) -> Attributes:
         "GROUPS": problem.groups,
         "CHANNELS": problem.channels // problem.groups,
         "FEATURES": problem.features // problem.groups,
-        "IMAGE": lift(problem.image, 3, 1),
-        "OUTPUT": lift(problem.output, 3, 1),
-        "WINDOW": lift(problem.window, 3, 1),
-        "STRIDE": lift(problem.stride, 3, 1),
-        "DILATION": lift(problem.dilation, 3, 1),
-        "LOW": lift(problem.low, 3, 0),
+        **window_constants(problem),
     }
 
 

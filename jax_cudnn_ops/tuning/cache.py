@@ -51,11 +51,16 @@ def _text(key: dict[str, Any]) -> str:
 
 def is_stored(problem: Problem, options: Options, gpu: Gpu, version: int) -> bool:
     folder, key = options.cache_dir, _key(problem, options, gpu, version)
-    return bool(folder and Store(folder, "choices").read(key))
+    return bool(folder and Store(folder, "choices").read(key, bool))
 
 
 def remembered(
-    problem: Problem, options: Options, gpu: Gpu, version: int, choose: Callable[[], Choice]
+    problem: Problem,
+    options: Options,
+    gpu: Gpu,
+    version: int,
+    choose: Callable[[], Choice],
+    vet: Callable[[Any], Choice | None],
 ) -> Choice:
     """The known choice, or else `choose`'s. Heuristic choices are not worth a file."""
     key = _key(problem, options, gpu, version)
@@ -67,9 +72,8 @@ def remembered(
             _counts["hits"] += 1
             _memory.move_to_end(place)
             return _memory[place]
-        if store and (stored := store.read(key)):
+        if store and (choice := store.read(key, vet)):
             _counts["disk_hits"] += 1
-            choice = Choice(**stored)
         else:
             _counts["misses"] += 1
             choice = choose()
@@ -84,8 +88,7 @@ def remembered(
 def stored_choices() -> Iterator[tuple[dict[str, Any], Choice]]:
     """The disk cache's keys and choices."""
     if folder := current_options().cache_dir:
-        for key, value in Store(folder, "choices").items():
-            yield key, Choice(**value)
+        yield from Store(folder, "choices").items(lambda key, value: (key, Choice(**value)))
 
 
 def cache_info() -> CacheInfo:

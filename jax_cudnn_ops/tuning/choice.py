@@ -10,9 +10,15 @@ from jax_cudnn_ops import ffi
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.problem import Problem, Tensor
 from jax_cudnn_ops.routes import ROUTES, reference
-from jax_cudnn_ops.routes.mending import Mending, call_for, mended, mending_of
+from jax_cudnn_ops.routes.mending import call_for, mended, mending_of
 from jax_cudnn_ops.routes.rewrites import REWRITES, Merit, Rewritten
 from jax_cudnn_ops.routes.route import Route
+
+_SHOWN_SETTINGS = ("engine", "TILE", "CHUNK", "LANES", "BANDS", "BLOCKS")
+
+
+def spell_settings(settings: ffi.Attributes) -> list[str]:
+    return [f"{name.lower()} {settings[name]}" for name in _SHOWN_SETTINGS if name in settings]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,20 +33,8 @@ class Choice:
 
     @property
     def summary(self) -> str:
-        shown = {
-            "engine": "engine",
-            "TILE": "tile",
-            "CHUNK": "chunk",
-            "LANES": "lanes",
-            "BANDS": "bands",
-            "BLOCKS": "blocks",
-        }
-        settings = [
-            f"{word} {self.settings[key]}" for key, word in shown.items() if key in self.settings
-        ]
-        return ", ".join(
-            [self.reason, *settings, *(name.replace("_", " ") for name in self.rewrites)]
-        )
+        rewrites = (name.replace("_", " ") for name in self.rewrites)
+        return ", ".join([self.reason, *spell_settings(self.settings), *rewrites])
 
     def _steps(self, problem: Problem) -> list[Rewritten]:
         """The rewrites, and then the route as a step that changes nothing."""
@@ -50,18 +44,18 @@ class Choice:
             assert step, f"{name} does not apply to {problem}"
             steps.append(step)
             problem = step.problem
-        adds_zeros = self._route(problem).adds_zeros
-        return [*steps, Rewritten(problem, Merit.RIVAL, 0, adds_zeros=adds_zeros)]
+        mending = mending_of(problem) if self._route(problem).adds_zeros else None
+        return [*steps, Rewritten(problem, Merit.RIVAL, 0, mending=mending)]
 
     def _route(self, problem: Problem) -> Route:
         return next(r for r in ROUTES if r.name == self.route and isinstance(problem, r.serves))
 
-    def calls(self, problem: Problem, options: Options) -> list[ffi.Call]:
-        """The route's call, and any that mend its result."""
-        steps = self._steps(problem)
-        final = steps[-1].problem
-        mendings = filter(None, _mendings(problem, steps))
-        return [self._route(final).call(final, options, self.settings), *map(call_for, mendings)]
+    def call(self, problem: Problem, options: Options) -> ffi.Call:
+        final = self._steps(problem)[-1].problem
+        return self._route(final).call(final, options, self.settings)
+
+    def mending_calls(self, problem: Problem) -> list[ffi.Call]:
+        return [call_for(step.mending) for step in self._steps(problem) if step.mending]
 
     def run(
         self, problem: Problem, options: Options, slicing: ffi.Slicing, *operands: jax.Array
@@ -70,13 +64,13 @@ class Choice:
         if self.route == "reference":
             return reference.run(problem, *operands, cuda=True)
         steps = self._steps(problem)
-        call = self.calls(slicing.one_slice(problem), options)[0]
+        call = self.call(slicing.one_slice(problem), options)
         run: Callable[..., Sequence[jax.Array]]
         run = functools.partial(ffi.run, call, steps[-1].problem, slicing)
-        for step, mending in reversed(list(zip(steps, _mendings(problem, steps)))):
+        for step in reversed(steps):
             run = functools.partial(step.around, run)
-            if mending:
-                run = functools.partial(mended, mending, slicing, run)
+            if step.mending:
+                run = functools.partial(mended, step.mending, slicing, run)
         if slicing.shards == 1:
             return run(*operands)
         results = run(*map(_whole_if_unbatched, operands, problem.operands))
@@ -89,9 +83,3 @@ def _whole_if_unbatched(array: jax.Array, tensor: Tensor) -> jax.Array:
     if tensor.batched or not mesh.auto_axes:
         return array
     return jax.lax.with_sharding_constraint(array, jax.NamedSharding(mesh, jax.P()))
-
-
-def _mendings(problem: Problem, steps: Sequence[Rewritten]) -> list[Mending | None]:
-    """For each step that adds zeros, the mending of the problem that it started from."""
-    befores = [problem, *(step.problem for step in steps)]
-    return [mending_of(old) if step.adds_zeros else None for old, step in zip(befores, steps)]

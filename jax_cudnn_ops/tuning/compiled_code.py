@@ -1,6 +1,7 @@
 """Compiles GPU code, and keeps it on disk: our kernels', and that of cuDNN engines that compile."""
 
 import base64
+import functools
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -35,8 +36,8 @@ def ensure_compiled(call: Call, gpu: Gpu, options: Options) -> None:
     store = Store(options.cache_dir, "code")
     digest = hashlib.sha256(name.encode()).hexdigest()
     key = {"digest": digest, "gpu": gpu.model, "nvrtc": extension.nvrtc_version()}
-    if stored := store.read(key):
-        extension.keep_code(name, base64.b64decode(stored))
+    if stored := store.read(key, functools.partial(base64.b64decode, validate=True)):
+        extension.keep_code(name, stored)
         return
     if is_kernel:
         start_compiling(call, gpu).result()

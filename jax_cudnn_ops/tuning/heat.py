@@ -19,6 +19,7 @@ from jax_cudnn_ops.routes import mending
 from jax_cudnn_ops.routes.route import Route
 from jax_cudnn_ops.tuning.bench import Bench, helper_calls
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
+from jax_cudnn_ops.tuning.faults import Fault, Faults, try_plan
 from jax_cudnn_ops.tuning.variants import Variant
 
 # Under "autotune", when the remaining candidates are dropped. Compiling does not count.
@@ -70,19 +71,6 @@ class Runner:
 
 def _by_time(runner: Runner) -> float:
     return runner.cost_us
-
-
-def try_plan(
-    route: Route, problem: Problem, settings: Attributes, gpu: Gpu, options: Options
-) -> extension.Plan | None:
-    """A candidate's plan, unless it cannot be built or needs too much workspace."""
-    try:
-        plan = extension.plan(gpu.ordinal, *route.call(problem, options, settings))
-    except OutOfMemoryError:
-        raise
-    except CudnnError:
-        return None
-    return plan if plan.workspace_bytes <= options.workspace_limit else None
 
 
 def _probe_of(problem: Problem) -> Problem | None:
@@ -157,8 +145,8 @@ class _Patience:
 class Heat:
     """The race among one variant's candidates."""
 
-    def __init__(self, variant: Variant, gpu: Gpu, options: Options) -> None:
-        self._variant, self._gpu, self._options = variant, gpu, options
+    def __init__(self, variant: Variant, gpu: Gpu, options: Options, faults: Faults) -> None:
+        self._variant, self._gpu, self._options, self._faults = variant, gpu, options, faults
         # Those whose probe was too slow to go on. They can still serve as witnesses.
         self._dropped: list[Runner] = []
         # While these compile, cuDNN ranks its engines, and the first time loads them.
@@ -178,20 +166,24 @@ class Heat:
             return None
         close = [runner for runner in runners if runner.time_us <= _CLOSE * runners[0].time_us]
         self._time_with_care(close[:_MOST_FINALISTS])
-        runners.sort(key=_by_time)
+        runners = sorted((runner for runner in runners if runner.time_us < math.inf), key=_by_time)
         return next((runner for runner in runners if self._is_confirmed(runner, runners)), None)
 
     def _time(self, route: Route, problem: Problem, settings: Attributes) -> Runner | None:
-        plan = try_plan(route, problem, settings, self._gpu, self._options)
+        # An engine may refuse a probe, and yet run the problem.
+        faults = self._faults if problem is self._variant.problem else Faults()
+        plan = try_plan(route, problem, settings, self._gpu, self._options, faults)
         if plan is None:
             return None
         mending_us = route.adds_zeros * mending.traffic(problem) / BYTES_A_MICROSECOND
-        try:
+        with faults.skipping(problem, settings, Fault.RUN):
             return Runner(route, settings, plan, self._bench.time(plan)[0], mending_us)
-        except OutOfMemoryError:
-            raise
-        except CudnnError:
-            return None  # Some engines only find out at launch that they cannot run.
+        return None
+
+    def _time_again(self, runner: Runner, launches: int = 1, rounds: int = 1) -> list[float]:
+        with self._faults.skipping(self._variant.problem, runner.settings, Fault.RUN):
+            return self._bench.time(runner.plan, launches, rounds)
+        return [math.inf]
 
     def _time_once(self, time_to_beat: float) -> Iterator[Runner]:
         problem = self._variant.problem
@@ -221,12 +213,12 @@ class Heat:
         # There and back, so that a drifting clock favours nobody.
         times: list[list[float]] = [[] for _ in finalists]
         for at in (*range(len(finalists)), *reversed(range(len(finalists)))):
-            times[at] += self._bench.time(finalists[at].plan, launches, rounds)
+            times[at] += self._time_again(finalists[at], launches, rounds)
         for finalist, measured in zip(finalists, times):
-            finalist.time_us = statistics.median(measured)
+            finalist.time_us = math.inf if math.inf in measured else statistics.median(measured)
 
-    def _witnesses(self, runner: Runner, runners: Sequence[Runner]) -> Iterator[extension.Plan]:
-        """The plans of candidates independent of `runner` and of each other, the fastest first."""
+    def _witnesses(self, runner: Runner, runners: Sequence[Runner]) -> Iterator[Runner]:
+        """Candidates independent of `runner` and of each other, the fastest first."""
         known = [runner]
         for other in (*runners, *sorted(self._dropped, key=_by_time)):
             if all(map(other.is_independent_of, known)):
@@ -234,10 +226,31 @@ class Heat:
                     other = self._time(other.route, self._variant.problem, other.settings) or other
                 if other not in self._dropped:
                     known.append(other)
-                    yield other.plan
+                    yield other
         if known == [runner]:
-            yield runner.plan  # Compared with itself, it still shows what it leaves unwritten.
+            yield runner  # Compared with itself, it still shows what it leaves unwritten.
+
+    def _agree(self, first: Runner, second: Runner) -> bool:
+        try:
+            return self._bench.agree(first.plan, second.plan)
+        except OutOfMemoryError:
+            raise
+        except CudnnError:
+            for runner in (first, second):
+                self._time_again(runner)  # To report the one that failed.
+            return False
 
     def _is_confirmed(self, runner: Runner, runners: Sequence[Runner]) -> bool:
-        witnesses = itertools.islice(self._witnesses(runner, runners), _MOST_WITNESSES)
-        return any(self._bench.agree(runner.plan, witness) for witness in witnesses)
+        def overrule(loser: Runner) -> None:
+            cause = "its result differs from the other candidates'"
+            self._faults.note(self._variant.problem, loser.settings, Fault.ANSWER, cause)
+
+        dissenters: list[Runner] = []
+        for witness in itertools.islice(self._witnesses(runner, runners), _MOST_WITNESSES):
+            if self._agree(runner, witness):
+                for dissenter in dissenters:
+                    overrule(dissenter)
+                return True
+            dissenters.append(witness)
+        overrule(runner)
+        return False

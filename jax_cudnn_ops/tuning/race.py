@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.heat import BYTES_A_MICROSECOND, Heat
 from jax_cudnn_ops.tuning.variants import Variant
 
@@ -22,7 +23,7 @@ def _overhead_us(variant: Variant) -> float:
     return variant.traffic / BYTES_A_MICROSECOND + _MICROSECONDS_A_LAUNCH * launches
 
 
-def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | None:
+def race(variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults) -> Choice | None:
     """The fastest confirmed candidate."""
     best, best_cost, seconds = None, math.inf, 0.0
     for variant in variants:
@@ -41,7 +42,7 @@ def race(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice | No
         ]
         if not hopeful:
             continue
-        heat = Heat(variant._replace(routes=hopeful), gpu, options)
+        heat = Heat(variant._replace(routes=hopeful), gpu, options, faults)
         start = time.monotonic()
         winner = heat.winner(best_cost - overhead)
         seconds += time.monotonic() - start

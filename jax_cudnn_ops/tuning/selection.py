@@ -1,6 +1,7 @@
 """Decides how a problem runs on CUDA."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import jax
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.errors import CudnnError
-from jax_cudnn_ops.ffi import Attributes, Slicing
+from jax_cudnn_ops.ffi import Attributes, Slicing, handler_accepts
 from jax_cudnn_ops.gpu import Gpu, local_gpu
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
@@ -19,9 +20,13 @@ from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
 from jax_cudnn_ops.tuning.cache import is_stored, remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
-from jax_cudnn_ops.tuning.heat import compile_entries, entries_of, try_plan
+from jax_cudnn_ops.tuning.faults import Faults, try_plan
+from jax_cudnn_ops.tuning.heat import compile_entries, entries_of
 from jax_cudnn_ops.tuning.race import race
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
+from jax_cudnn_ops.tuning.vetting import vetted
+
+_MOST_PIECES = 2**16  # Each is a launch.
 
 
 def slicing_for(problem: Problem, devices: int) -> Slicing:
@@ -30,8 +35,9 @@ def slicing_for(problem: Problem, devices: int) -> Slicing:
     shards = math.gcd(problem.batch, devices)
     samples = problem.batch // shards
     largest = max(tensor.size for tensor in problem.tensors if tensor.batched) // shards
-    divisors = (n for n in range(largest // INDEX_LIMIT + 1, samples) if samples % n == 0)
-    return Slicing(shards, next(divisors, samples))
+    counts = range(min(largest // INDEX_LIMIT + 1, samples), min(samples, _MOST_PIECES) + 1)
+    # What stays too large is left to the routes that index in 64 bits.
+    return Slicing(shards, next((n for n in counts if samples % n == 0), 1))
 
 
 def effective_options(problem: Problem, options: Options) -> Options:
@@ -64,17 +70,32 @@ def _in_order(
                 yield variant, route, settings
 
 
-def _first_that_builds(variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+def _first_that_builds(
+    variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults
+) -> Choice | None:
     for variant, route, settings in _in_order(variants, gpu, options):
-        if plan := try_plan(route, variant.problem, settings, gpu, options):
+        if plan := try_plan(route, variant.problem, settings, gpu, options, faults):
             settings = {**settings, "workspace": plan.workspace_bytes}
             return Choice(route.name, "heuristic", variant.rewrites, settings)
-    return _no_candidate(options)
+    return None
+
+
+def _select(variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = "") -> Choice:
+    faults = Faults()
+    if options.selection == "heuristic":
+        choice = _first_that_builds(variants, gpu, options, faults)
+    else:
+        # A fresh thread is outside the caller's trace, so it can allocate arrays.
+        with ThreadPoolExecutor(1) as pool:
+            choice = pool.submit(race, variants, gpu, options, faults).result()
+    choice = choice or _no_candidate(options)
+    return dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
 
 
 def _ahead_of_time(variants: Sequence[Variant], options: Options) -> Choice:
     for variant, route, settings in _in_order(variants, None, options):
-        if cast(int, settings.get("workspace", 0)) > options.workspace_limit:
+        fits = cast(int, settings.get("workspace", 0)) <= options.workspace_limit
+        if not (fits and handler_accepts(route.call(variant.problem, options, settings))):
             continue
         reason = "heuristic, with no GPU at hand"
         return Choice(route.name, reason, variant.rewrites, {"workspace": 0, **settings})
@@ -86,33 +107,27 @@ def _version(variants: Sequence[Variant]) -> int:
 
 
 def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
-    def decide() -> Choice:
-        if options.selection == "heuristic":
-            return _first_that_builds(variants, gpu, options)
-        # A fresh thread is outside the caller's trace, so it can allocate arrays.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(race, variants, gpu, options).result() or _no_candidate(options)
-
+    select = functools.partial(_select, variants, gpu)
+    vet = functools.partial(vetted, problem, variants, gpu, options)
     try:
-        choice = remembered(problem, options, gpu, _version(variants), decide)
+        choice = remembered(problem, options, gpu, _version(variants), lambda: select(options), vet)
     except NoRoomError:
         # Most of what little is free must be left for the program's own results.
         limit = min(options.workspace_limit, free_bytes(gpu) // 4)
-        choice = _first_that_builds(
-            variants, gpu, dataclasses.replace(options, workspace_limit=limit)
-        )
-        choice = dataclasses.replace(choice, reason=f"{choice.reason} (no memory free for timing)")
+        untimed = dataclasses.replace(options, selection="heuristic", workspace_limit=limit)
+        choice = select(untimed, " (no memory free for timing)")
     if choice.route != "reference":
-        for call in choice.calls(problem, options):
+        for call in (choice.call(problem, options), *choice.mending_calls(problem)):
             ensure_compiled(call, gpu, options)
     return choice
 
 
-def anticipate(problem: Problem, options: Options, slicing: Slicing) -> None:
+def anticipate(problem: Problem, options: Options, devices: int) -> None:
     """Starts to compile the kernels that choosing for `problem` would have to wait for."""
+    options = effective_options(problem, options)
     if options.selection == "heuristic" or problem.scattered or left_to_xla(problem, options):
         return
-    problem = slicing.one_slice(problem)
+    problem = slicing_for(problem, devices).one_slice(problem)
     (variants, _), gpu = find_variants(problem, options), local_gpu()
     if (
         variants

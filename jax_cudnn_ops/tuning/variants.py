@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.ffi import handler_accepts
 from jax_cudnn_ops.problem import Problem
 from jax_cudnn_ops.routes import mending, routes_for
 from jax_cudnn_ops.routes.rewrites import STAGES, Merit, Rewrite, Rewritten
@@ -16,9 +17,15 @@ class Variant(NamedTuple):
     problem: Problem
     rewrites: tuple[str, ...] = ()
     steps: tuple[Rewritten, ...] = ()
-    traffic: int = 0
-    mendings: tuple[mending.Mending, ...] = ()
     routes: Sequence[Route] = ()
+
+    @property
+    def mendings(self) -> list[mending.Mending]:
+        return [step.mending for step in self.steps if step.mending]
+
+    @property
+    def traffic(self) -> int:
+        return sum(step.traffic for step in self.steps) + sum(map(mending.traffic, self.mendings))
 
     @property
     def last_resorts(self) -> int:
@@ -37,6 +44,13 @@ class Variant(NamedTuple):
         return self.last_resorts, -excelling, merit, self.traffic
 
 
+def _can_be_mended(step: Rewritten, options: Options) -> bool:
+    """Mending takes a kernel of ours, which has limits of its own."""
+    if step.adds_zeros and options.route == "cudnn":
+        return False
+    return step.mending is None or handler_accepts(mending.call_for(step.mending))
+
+
 def _rewritings(
     variant: Variant, stages: Sequence[Sequence[Rewrite]], options: Options
 ) -> Iterator[Variant]:
@@ -44,17 +58,9 @@ def _rewritings(
     for at, stage in enumerate(stages):
         for rewrite in stage:
             step = rewrite(variant.problem)
-            # Mending takes a kernel of ours.
-            if step and not (step.adds_zeros and options.route == "cudnn"):
-                repair = mending.mending_of(variant.problem) if step.adds_zeros else None
+            if step and _can_be_mended(step, options):
                 rewritten = Variant(
-                    step.problem,
-                    (*variant.rewrites, rewrite.__name__),
-                    (*variant.steps, step),
-                    variant.traffic
-                    + step.traffic
-                    + (mending.traffic(variant.problem) if repair else 0),
-                    (*variant.mendings, repair) if repair else variant.mendings,
+                    step.problem, (*variant.rewrites, rewrite.__name__), (*variant.steps, step)
                 )
                 yield from _rewritings(rewritten, stages[at + 1 :], options)
 

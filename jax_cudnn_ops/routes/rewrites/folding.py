@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jax_cudnn_ops.problem import Convolution, Sizes
+from jax_cudnn_ops.routes.mending import mending_of
 from jax_cudnn_ops.routes.reference import arithmetic
 from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Merit, Rewritten
 
@@ -39,7 +40,8 @@ def _mapped(
         return [result.back(*run(first.into(a), second.into(b)))]
 
     traffic += problem.filter_tensor.nbytes + new.filter_tensor.nbytes
-    return Rewritten(new, Merit.RIVAL, traffic, around, adds_zeros, widens=True)
+    mending = mending_of(problem) if adds_zeros else None
+    return Rewritten(new, Merit.RIVAL, traffic, around, adds_zeros, mending, widens=True)
 
 
 def _resized(array: jax.Array, shape: Sizes) -> jax.Array:

@@ -8,13 +8,8 @@ import jax.numpy as jnp
 
 from jax_cudnn_ops.problem import Convolution, Problem, SameShape
 from jax_cudnn_ops.routes.reference.convolution import apply_epilogue, transposed_filter
-from jax_cudnn_ops.routes.rewrites.rewritten import (
-    Arrays,
-    Merit,
-    Rewritten,
-    copying_all,
-    on_tensor_cores,
-)
+from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Merit, Rewritten, copying_all
+from jax_cudnn_ops.routes.tensor_cores import FEW_CHANNELS, on_tensor_cores
 
 
 def unfused(problem: Problem) -> Rewritten | None:
@@ -56,7 +51,7 @@ def as_forward(problem: Problem) -> Rewritten | None:
         return run(dy, transposed_filter(w, problem.groups))
 
     merit = Merit.PREFERRED if problem.groups > 1 else Merit.LAST_RESORT
-    if problem.groups == 1 and problem.channels < 8 <= problem.features:
+    if problem.groups == 1 and problem.channels < FEW_CHANNELS <= problem.features:
         merit = Merit.RIVAL  # Its few channels can then be folded as outputs.
     return Rewritten(forward, merit, 2 * problem.filter_tensor.nbytes, around)
 

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cudnn_ops.problem import Convolution, Problem
+from jax_cudnn_ops.problem import Problem
+from jax_cudnn_ops.routes.mending import Mending
 
 Arrays = Sequence[jax.Array]
 Margins = Sequence[tuple[int, int]]
@@ -30,6 +31,7 @@ class Rewritten:
     around: Callable[..., Arrays] = lambda run, *operands: run(*operands)
     # The new filter has zeros that the old one lacks, and zero times infinity is not zero.
     adds_zeros: bool = False
+    mending: Mending | None = None  # Of the old problem, where those zeros can reach its result.
     widens: bool = False  # It moves positions or groups into the channels.
 
     @property
@@ -42,11 +44,6 @@ def widened(array: jax.Array, margins: Margins) -> jax.Array:
     """Adds zeros to the ends of the spatial axes; a negative margin cuts."""
     edges = [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in margins]
     return lax.pad(array, jnp.zeros((), array.dtype), edges)
-
-
-def on_tensor_cores(problem: Convolution) -> bool:
-    narrow = problem.dtype in ("float16", "bfloat16", "int8") or problem.uses_tf32
-    return narrow and not problem.is_depthwise
 
 
 def copying_all(problem: Problem) -> int:

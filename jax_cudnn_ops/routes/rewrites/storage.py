@@ -8,13 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.problem import Convolution, Problem, SameShape
-from jax_cudnn_ops.routes.rewrites.rewritten import (
-    Arrays,
-    Merit,
-    Rewritten,
-    copying_all,
-    on_tensor_cores,
-)
+from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Merit, Rewritten, copying_all
+from jax_cudnn_ops.routes.tensor_cores import on_tensor_cores
 
 
 def in_floats(problem: Problem) -> Rewritten | None:

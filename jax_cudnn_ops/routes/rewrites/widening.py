@@ -6,10 +6,9 @@ from typing import TypeGuard
 
 from jax_cudnn_ops.problem import FLOATS, Convolution, Problem
 from jax_cudnn_ops.routes.rewrites.folding import folded, merged
-from jax_cudnn_ops.routes.rewrites.rewritten import Merit, Rewritten, on_tensor_cores
+from jax_cudnn_ops.routes.rewrites.rewritten import Merit, Rewritten
+from jax_cudnn_ops.routes.tensor_cores import FEW_CHANNELS, NARROW_CHANNELS, on_tensor_cores
 
-_FEW = 8  # Fewer channels than this are padded to it.
-_NARROW = 32  # Up to this many fill only half of cuDNN's narrowest fast tile.
 _WIDEST_DENSE = 1024
 _MOST_GROUPS_DENSE = 32
 
@@ -43,13 +42,13 @@ def _strides_folded(problem: Convolution, outputs: int) -> Rewritten:
 
 def _outputs_to_align(problem: Convolution) -> int:
     """How many outputs' strides must be folded for the channels to need no padding."""
-    return _FEW // math.gcd(_FEW, problem.channels * math.prod(problem.stride))
+    return FEW_CHANNELS // math.gcd(FEW_CHANNELS, problem.channels * math.prod(problem.stride))
 
 
 def _is_strided_stem(problem: Problem) -> TypeGuard[Convolution]:
     return (
         _is_foldable(problem)
-        and problem.channels < _FEW
+        and problem.channels < FEW_CHANNELS
         and math.prod(problem.stride) > 1
         and problem.window != problem.stride
         and all(k >= s for k, s in zip(problem.window, problem.stride))
@@ -62,24 +61,27 @@ def as_matrix_product(problem: Problem) -> Rewritten | None:
         return None
     if math.prod(problem.window) == 1 or any(a % s for a, s in zip(problem.low, problem.stride)):
         return None
-    return _preferred_if(problem.channels < _FEW, _strides_folded(problem, 1))
+    return _preferred_if(problem.channels < FEW_CHANNELS, _strides_folded(problem, 1))
 
 
 def space_to_depth(problem: Problem) -> Rewritten | None:
     """A strided layer with few channels becomes an unstrided one with more."""
     if not _is_strided_stem(problem):
         return None
-    return _preferred_if(True, _strides_folded(problem, _outputs_to_align(problem)))
+    return replace(_strides_folded(problem, _outputs_to_align(problem)), merit=Merit.PREFERRED)
 
 
 def wider_space_to_depth(problem: Problem) -> Rewritten | None:
-    if not _is_strided_stem(problem) or problem.features * _outputs_to_align(problem) > 4 * _NARROW:
+    if (
+        not _is_strided_stem(problem)
+        or problem.features * _outputs_to_align(problem) > 4 * NARROW_CHANNELS
+    ):
         return None
     return _strides_folded(problem, 2 * _outputs_to_align(problem))
 
 
 def _factor_for(width: int) -> int:
-    return 2 if width > 16 else 4 if width > _FEW else 8
+    return 2 if width > 16 else 4 if width > FEW_CHANNELS else 8
 
 
 def folded_rows(problem: Problem) -> Rewritten | None:
@@ -87,14 +89,16 @@ def folded_rows(problem: Problem) -> Rewritten | None:
     if not _is_foldable(problem):
         return None
     stride, narrow = problem.stride[-1], min(problem.channels, problem.features)
-    if stride == problem.window[-1] > 1 and problem.channels * stride % _FEW == 0:
+    if stride == problem.window[-1] > 1 and problem.channels * stride % FEW_CHANNELS == 0:
         factors = _along_rows(problem, stride), _along_rows(problem, 1)
-        worthwhile = problem.rank > 1 and problem.channels <= 2 * _NARROW
+        worthwhile = problem.rank > 1 and problem.channels <= 2 * NARROW_CHANNELS
         return folded(problem, *factors) if worthwhile else None
-    if stride > 1 or narrow > _NARROW:
+    if stride > 1 or narrow > NARROW_CHANNELS:
         return None
     factors = (_along_rows(problem, _factor_for(narrow)),) * 2
-    both_narrow = narrow < _FEW and max(problem.channels, problem.features) <= _NARROW
+    both_narrow = (
+        narrow < FEW_CHANNELS and max(problem.channels, problem.features) <= NARROW_CHANNELS
+    )
     return _preferred_if(both_narrow, folded(problem, *factors))
 
 
@@ -102,11 +106,13 @@ def folded_outputs(problem: Problem) -> Rewritten | None:
     """Computes neighbours in a row as one position's features, from a longer, strided window."""
     if not _is_foldable(problem) or problem.stride[-1] > 1:
         return None
-    if problem.features > _NARROW or problem.channels < max(problem.features, _FEW):
+    if problem.features > NARROW_CHANNELS or problem.channels < max(problem.features, FEW_CHANNELS):
         return None
     factor = 16 if problem.features <= 2 else _factor_for(problem.features)
     rewritten = folded(problem, _along_rows(problem, 1), _along_rows(problem, factor))
-    return _preferred_if(problem.features < _FEW and problem.channels > _NARROW, rewritten)
+    return _preferred_if(
+        problem.features < FEW_CHANNELS and problem.channels > NARROW_CHANNELS, rewritten
+    )
 
 
 def merged_groups(problem: Problem) -> Rewritten | None:

@@ -1,0 +1,67 @@
+"""Candidates that fail while a problem is chosen for: each is skipped, and reported."""
+
+import collections
+import contextlib
+import enum
+import logging
+from collections.abc import Iterator
+
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.ffi import Attributes, extension
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.problem import Problem
+from jax_cudnn_ops.routes.route import Route
+from jax_cudnn_ops.tuning.choice import spell_settings
+
+_logger = logging.getLogger("jax_cudnn_ops")
+
+
+class Fault(enum.StrEnum):
+    BUILD = "failed to build"
+    RUN = "failed to run"
+    ANSWER = "gave a wrong answer"
+
+
+class Faults:
+    """Those met in making one choice. A candidate counts once, with its first."""
+
+    def __init__(self) -> None:
+        self._found: dict[str, Fault] = {}
+
+    def note(self, problem: Problem, settings: Attributes, fault: Fault, cause: object) -> None:
+        candidate = f"{problem!r} {settings}"
+        if candidate not in self._found:
+            self._found[candidate] = fault
+            # Failing is how cuDNN says that an engine does not suit a problem, so that is no news.
+            level = logging.WARNING if fault is Fault.ANSWER else logging.INFO
+            name = ", ".join(spell_settings(settings)) or "a candidate"
+            message = "jax_cudnn_ops: %s %s on %s, and is skipped: %s"
+            _logger.log(level, message, name, fault, problem, cause)
+
+    @contextlib.contextmanager
+    def skipping(self, problem: Problem, settings: Attributes, fault: Fault) -> Iterator[None]:
+        """Ends the block if it fails. A shortage of memory is not the candidate's fault."""
+        try:
+            yield
+        except OutOfMemoryError:
+            raise
+        except CudnnError as error:
+            self.note(problem, settings, fault, error)
+
+    def appended_to(self, reason: str) -> str:
+        counts = collections.Counter(self._found.values())
+        summary = ", ".join(f"{counts[fault]} {fault}" for fault in Fault if counts[fault])
+        return f"{reason} (skipped: {summary})" if summary else reason
+
+
+def try_plan(
+    route: Route, problem: Problem, settings: Attributes, gpu: Gpu, options: Options, faults: Faults
+) -> extension.Plan | None:
+    """A candidate's plan, unless it cannot be built or needs too much workspace."""
+    call = route.call(problem, options, settings)
+    with faults.skipping(problem, settings, Fault.BUILD):
+        extension.buffers_of(*call)  # What the handler would refuse must not win.
+        plan = extension.plan(gpu.ordinal, *call)
+        return plan if plan.workspace_bytes <= options.workspace_limit else None
+    return None
