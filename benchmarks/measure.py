@@ -16,6 +16,7 @@ import jax_layers
 import torch
 import torch_layers
 from tqdm import tqdm
+from wall_clock import seconds_a_call
 from workloads import START_UP, Workload, every_workload
 
 import jax_cudnn_ops as jco
@@ -25,6 +26,7 @@ Step = Callable[[], Any]
 _CALLS = 11
 _BURSTS = 5
 _SECONDS_A_BURST = 0.02
+_MOST_CALLS_A_BURST = 40
 # Of a result's largest magnitude. f32 convolutions run in TF32.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 3e-3, "float64": 1e-12}
 
@@ -57,17 +59,7 @@ def _gpu_us(step: Step) -> float:
 
 def _wall_us(step: Step) -> float:
     """The median time a call takes when calls follow each other without waiting."""
-
-    def burst(calls: int) -> float:
-        start = time.perf_counter()
-        for _ in range(calls):
-            result = step()
-        _wait(result)
-        return (time.perf_counter() - start) / calls
-
-    burst(1)
-    calls = min(int(_SECONDS_A_BURST / burst(1)) + 1, 40)
-    return 1e6 * statistics.median(burst(calls) for _ in range(_BURSTS))
+    return 1e6 * seconds_a_call(step, _wait, _BURSTS, _SECONDS_A_BURST, _MOST_CALLS_A_BURST)
 
 
 def _checked_error(workload: Workload, results: Sequence[jax.Array]) -> float:

@@ -4,7 +4,6 @@ import argparse
 import collections
 import json
 import math
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax_models import MODELS, Model
+from wall_clock import seconds_a_call
 
 import jax_cudnn_ops as jco
 
@@ -22,18 +22,7 @@ _SECONDS_A_BURST = 0.15
 
 
 def _step_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The median over bursts of steps that follow each other without waiting."""
-
-    def burst(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            result = step()
-        wait(result)
-        return (time.perf_counter() - start) / steps
-
-    burst(1)
-    steps = math.ceil(_SECONDS_A_BURST / burst(1))
-    return 1e3 * statistics.median(burst(steps) for _ in range(_BURSTS))
+    return 1e3 * seconds_a_call(step, wait, _BURSTS, _SECONDS_A_BURST)
 
 
 def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
