@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 # Set before JAX starts: workers share one GPU, and the sharding tests want several devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -9,10 +10,15 @@ import jax
 import pytest
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops import ffi
 from jax_cudnn_ops.ffi import extension
 
 jax.config.update("jax_enable_x64", True)
 pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--problems", type=int, default=700, help="for test_differential.py")
 
 
 def pytest_runtest_setup(item):
@@ -23,6 +29,20 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     jco.configure(cache_dir=tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _calls_pass_the_handlers_checks():
+    """So that a call that CUDA would refuse also fails where it is only lowered."""
+    emit = ffi.run
+
+    def checked(call, problem, slicing, *operands, **more):
+        tensors = slicing.one_slice(problem).tensors
+        assert extension.buffers_of(*call) == [(t.dtype, t.size) for t in tensors]
+        return emit(call, problem, slicing, *operands, **more)
+
+    with mock.patch.object(ffi, "run", checked):
+        yield
 
 
 @pytest.fixture

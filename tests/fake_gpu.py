@@ -1,6 +1,7 @@
 """A stand-in for cuDNN and the stopwatch, so that the tuner's decisions can be tested anywhere."""
 
 import dataclasses
+import math
 import types
 from concurrent.futures import Future
 
@@ -18,7 +19,7 @@ class Engine:
     workspace_bytes: int = 0
     answer: str = "right"
     builds: bool = True
-    launches: bool = True
+    launches: float = math.inf  # How often it can be timed before it fails.
 
 
 class FakeGpu:
@@ -62,9 +63,15 @@ class FakeGpu:
             raise selection.NoRoomError
 
         def time(plan, launches=1, rounds=1):
-            if not plan.launches:
+            if sum(number == plan.id for number, _ in self.timed) >= plan.launches:
                 raise jco.CudnnError("execution failed")
             self.timed.append((plan.id, plan.batch))
             return [plan.time_us * plan.batch / problem.batch] * rounds
 
-        return types.SimpleNamespace(time=time, agree=lambda a, b: a.answer == b.answer)
+        def agree(first, second):
+            if "fails" in (first.answer, second.answer):
+                (first if first.answer == "fails" else second).launches = 0
+                raise jco.CudnnError("execution failed")
+            return first.answer == second.answer
+
+        return types.SimpleNamespace(time=time, agree=agree)

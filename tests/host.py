@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import re
 import shutil
 import subprocess
 import tempfile
@@ -27,6 +28,12 @@ HERE = Path(__file__).parent
 BUILT = Path(tempfile.mkdtemp())
 atexit.register(shutil.rmtree, BUILT)
 MOST_BLOCKS = 3  # For kernels that stride over their work, so that they have to.
+# The prelude's assembly that has no alternative in C++.
+F16_INSTRUCTIONS = {
+    "cvt.rn.f16.f32": "bits = __builtin_bit_cast(uint16, _Float16(value));",
+    "cvt.f32.f16": "value = __builtin_bit_cast(_Float16, bits);",
+    "mov.b32": "halves[0].bits = word, halves[1].bits = word >> 16;",
+}
 
 slices_run = []  # The description of each slice that the handler has run.
 _calls = {}
@@ -34,17 +41,36 @@ _lock = threading.Lock()
 
 
 @functools.cache
-def _library(source, *flags):
+def library(source, *flags):
     path = BUILT / f"{uuid.uuid4().hex}.so"
     command = ["g++", "-std=c++17", "-w", "-shared", "-fPIC", *flags, "-xc++", "-", "-o", path]
     subprocess.run(command, input=source, text=True, check=True)
     return ctypes.CDLL(str(path))
 
 
+def library_of_file(name):
+    return library((HERE / name).read_text(), f"-I{jax.ffi.include_dir()}")
+
+
+def set_pointer(owner, name, function):
+    ctypes.c_void_p.in_dll(owner, name).value = ctypes.cast(function, ctypes.c_void_p).value
+
+
+def can_run(call):
+    attributes = call.attributes
+    if call.family != "convolution":
+        return call.family == "kernel"
+    has_epilogue = attributes["bias"] or attributes["residual"] or "activation" in attributes
+    return not has_epilogue and attributes["dtype"] != "int8"
+
+
 def run_kernel(attributes, buffers):
     """`buffers` are the operands, the results and the workspace."""
     source = ffi.extension.kernel_source(attributes)
-    library = _library(
+    for instruction, statement in F16_INSTRUCTIONS.items():
+        source, count = re.subn(rf'asm\("{re.escape(instruction)} .*?\);', statement, source)
+        assert count == 1
+    kernels = library(
         (HERE / "host_kernel.h").read_text() + source,
         "-fno-gnu-unique",  # Or the libraries in one process would share their constants.
         "-fsanitize=alignment,bounds",
@@ -56,8 +82,8 @@ def run_kernel(attributes, buffers):
     for suffix, threads in (("", "threads"), ("_finish", "finish_threads")):
         if threads in attributes:
             blocks = -(-attributes[threads] // 128)
-            function = getattr(library, attributes["kernel"] + suffix)
-            library.launch(
+            function = getattr(kernels, attributes["kernel"] + suffix)
+            kernels.launch(
                 function, words, blocks if barriers else min(blocks, MOST_BLOCKS), barriers
             )
 
@@ -147,12 +173,16 @@ def _run_slice(key, pointers, sizes, count):
 
 @functools.cache
 def _register():
-    library = _library((HERE / "host_handler.cc").read_text(), f"-I{jax.ffi.include_dir()}")
-    ctypes.c_void_p.in_dll(library, "run_slice").value = ctypes.cast(
-        _run_slice, ctypes.c_void_p
-    ).value
+    built = library_of_file("host_handler.cc")
+    set_pointer(built, "run_slice", _run_slice)
     for family in ("convolution", "kernel"):
-        jax.ffi.register_ffi_target(ffi.target_name(family), jax.ffi.pycapsule(library.handler))
+        jax.ffi.register_ffi_target(ffi.target_name(family), jax.ffi.pycapsule(built.handler))
+
+
+def rules_for_cuda():
+    """The lowering rules of our primitives."""
+    table = mlir._platform_specific_lowerings["cuda"]
+    return {p: entry for p, entry in table.items() if entry.rule is core._lower_for_cuda}
 
 
 _in_force = jax.make_user_context(False)
@@ -174,10 +204,8 @@ def handlers(on_gpu=False):
             ffi.Call(call.family, {**call.attributes, "problem": key}), problem, *rest, **more
         )
 
-    tables = mlir._platform_specific_lowerings
-    ours = {p: entry for p, entry in tables["cuda"].items() if entry.rule is core._lower_for_cuda}
     with (
-        mock.patch.dict(tables["cpu"], ours),
+        mock.patch.dict(mlir._platform_specific_lowerings["cpu"], rules_for_cuda()),
         mock.patch.object(ffi, "run", noting),
         mock.patch.object(override, "_PLATFORM", "cpu"),
         mock.patch.object(selection, "local_gpu", return_value=None),

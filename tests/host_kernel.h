@@ -64,7 +64,6 @@ void LoadMatrices(const unsigned short* row, unsigned (&to)[4]) {
   });
 }
 
-// For bf16 only.
 template <typename Element>
 void Multiply(Element, const unsigned (&a)[4], unsigned b0, unsigned b1, float (&sums)[4]) {
   struct Fragments {
@@ -73,7 +72,9 @@ void Multiply(Element, const unsigned (&a)[4], unsigned b0, unsigned b1, float (
   ShareInWarp(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto* of, int lane) {
     for (int i = 0; i < 4; ++i) {
       for (int k = 0; k < 16; ++k) {
-        const auto half = [&](unsigned word) { return __uint_as_float(word >> k % 2 * 16 << 16); };
+        const auto half = [&](unsigned word) {
+          return float(__builtin_bit_cast(Element, (unsigned short)(word >> k % 2 * 16)));
+        };
         sums[i] += half(of[lane / 4 * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2]) *
                    half(of[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8]);
       }

@@ -42,3 +42,21 @@ def random_convolution(rng):
         "batch_group_count": batch_groups,
     }
     return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments
+
+
+def random_transposed_convolution(rng):
+    rank = pick(rng, 1, 2, 3)
+    numbers = random_numbers(rng, rank)
+    inputs, outputs, swapped = pick(rng, 1, 3, 8), pick(rng, 1, 4, 8), pick(rng, False, True)
+    lhs = (2, inputs, *rng.integers(3, 7, rank))
+    rhs = (*((inputs, outputs) if swapped else (outputs, inputs)), *rng.integers(1, 5, rank))
+    pairs = [(pick(rng, 0, 1), pick(rng, 0, 1)) for _ in range(rank)]
+    arguments = {
+        "strides": tuple(rng.integers(1, 4, rank)),
+        "padding": pick(rng, "SAME", "VALID", pairs),
+        "rhs_dilation": pick(rng, None, tuple(rng.integers(1, 3, rank))),
+        "dimension_numbers": numbers,
+        "transpose_kernel": swapped,
+        "use_consistent_padding": pick(rng, False, True),
+    }
+    return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments

@@ -1,5 +1,7 @@
 """What the tests share."""
 
+import ctypes
+import importlib.metadata
 import os
 import re
 import subprocess
@@ -88,6 +90,13 @@ def assert_close(actual, expected, precision=None):
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         assert got.shape == wanted.shape
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
+
+
+def load_nvrtc():
+    """Loads pip's copy, as JAX does where it starts a GPU."""
+    files = importlib.metadata.files("nvidia-cuda-nvrtc")
+    for prefix in ("libnvrtc-builtins.so", "libnvrtc.so"):
+        ctypes.CDLL(str(next(file for file in files if file.name.startswith(prefix)).locate()))
 
 
 def python(program, *arguments, **environment):

@@ -9,74 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from lax_arguments import laid_out, random_convolution, random_numbers
 from support import (
-    FLOATS,
     NHWC,
     assert_close,
     in_float64_on_cpu,
     normal,
-    pick,
     run,
-    with_gradients,
 )
 
 import jax_cudnn_ops as jco
-
-
-def check_against_lax(name, rng, lhs_shape, rhs_shape, arguments):
-    dtype, precision = pick(rng, *FLOATS), pick(rng, None, "highest")
-    theirs = functools.partial(getattr(lax, name), **arguments, precision=precision)
-    ours = functools.partial(getattr(jco, name), **arguments, precision=precision)
-    lhs, rhs = normal(rng, lhs_shape, dtype), normal(rng, rhs_shape, dtype)
-    cotangent = normal(rng, jax.eval_shape(theirs, lhs, rhs).shape, dtype)
-    expected = in_float64_on_cpu(with_gradients(theirs), cotangent, lhs, rhs)
-    selection = pick(rng, "autotune", "heuristic")
-    served = bool(np.any(expected[0]))
-    actual = run(with_gradients(ours), cotangent, lhs, rhs, served=served, selection=selection)
-    assert [array.dtype.name for array in actual] == [dtype] * 3
-    assert_close(actual, expected, "tf32" if (dtype, precision) == ("float32", None) else None)
-
-
-@pytest.mark.parametrize("seed", range(160))
-def test_conv_general_dilated_and_its_gradients_match_lax(seed):
-    rng = np.random.default_rng(seed)
-    check_against_lax("conv_general_dilated", rng, *random_convolution(rng))
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_conv_transpose_and_its_gradients_match_lax(seed):
-    rng = np.random.default_rng([1, seed])
-    rank = pick(rng, 1, 2, 3)
-    numbers = random_numbers(rng, rank)
-    inputs, outputs, swapped = pick(rng, 1, 3, 8), pick(rng, 1, 4, 8), pick(rng, False, True)
-    lhs = (2, inputs, *rng.integers(3, 7, rank))
-    rhs = (*((inputs, outputs) if swapped else (outputs, inputs)), *rng.integers(1, 5, rank))
-    pairs = [(pick(rng, 0, 1), pick(rng, 0, 1)) for _ in range(rank)]
-    arguments = {
-        "strides": tuple(rng.integers(1, 4, rank)),
-        "padding": pick(rng, "SAME", "VALID", pairs),
-        "rhs_dilation": pick(rng, None, tuple(rng.integers(1, 3, rank))),
-        "dimension_numbers": numbers,
-        "transpose_kernel": swapped,
-        "use_consistent_padding": pick(rng, False, True),
-    }
-    shapes = laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec)
-    check_against_lax("conv_transpose", rng, *shapes, arguments)
-
-
-@pytest.mark.parametrize("seed", range(32))
-def test_int8_sums_are_exact(seed):
-    rng = np.random.default_rng([2, seed])
-    lhs_shape, rhs_shape, arguments = random_convolution(rng)
-    lhs, rhs = (rng.integers(-128, 128, shape, "int8") for shape in (lhs_shape, rhs_shape))
-    expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), lhs, rhs)
-    ours = functools.partial(jco.conv_general_dilated, **arguments, preferred_element_type="int32")
-    route = pick(rng, "auto", "auto", "cudnn", "reference")
-    served = route != "reference" and bool(np.any(expected))
-    with jax.enable_x64(False):
-        actual = run(ours, lhs, rhs, served=served, route=route, allow_inexact=True)
-    np.testing.assert_array_equal(actual, expected.astype("int32"), strict=True)
 
 
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])

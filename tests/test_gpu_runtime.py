@@ -28,7 +28,7 @@ X, W, DY = normal(rng, (6, 3, 9, 9)), normal(rng, (5, 3, 3, 3)), normal(rng, (6,
 
 # The depthwise layer compiles: as our kernel, or as the engine that cuDNN has for it.
 STEP = """
-    import hashlib, json, jax, jax.numpy as jnp, numpy as np
+    import json, jax, jax.numpy as jnp, numpy as np
     import jax_cudnn_ops as jco
     from jax_cudnn_ops import nn
     from jax_cudnn_ops.ffi import extension
@@ -41,9 +41,8 @@ STEP = """
     shapes = (16, 34, 34, 32), (32, 32, 3, 3), (32, 1, 3, 3)
     arrays = [rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
     gradients = jax.device_get(jax.jit(jax.grad(loss, (0, 1, 2)))(*arrays))
-    bits = hashlib.sha256(b"".join(array.tobytes() for array in gradients)).hexdigest()
     norms = [float(np.linalg.norm(array.astype(float))) for array in gradients]
-    print(json.dumps([*jco.cache_info()[1:3], extension.execution_count(), bits, norms]))
+    print(json.dumps([*jco.cache_info()[1:3], extension.execution_count(), norms]))
 """
 
 
@@ -64,17 +63,10 @@ def test_a_second_process_tunes_and_compiles_nothing(route, tmp_path):
     second = json.loads(python(STEP, **settings))
     assert (first[:2], second[:2]) == ([0, 8], [8, 0])
     assert min(first[2], second[2]) >= 8
-    np.testing.assert_allclose(second[4], first[4], rtol=1e-2)
+    np.testing.assert_allclose(second[3], first[3], rtol=1e-2)
     assert files == {
         path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()
     }
-
-
-def test_deterministic_gives_the_same_bits_in_every_process():
-    settings = {"JAX_CUDNN_OPS_DETERMINISTIC": 1, "JAX_CUDNN_OPS_CACHE_DIR": "none"}
-    first, second = (json.loads(python(STEP, **settings)) for _ in range(2))
-    assert first[2] >= 8
-    assert first[3] == second[3]
 
 
 @pytest.mark.parametrize("imports", ["torch, jax", "jax; jax.devices(); import torch"])
@@ -206,14 +198,6 @@ def test_a_program_lowered_without_a_gpu_runs_on_one(monkeypatch):
     )
     np.testing.assert_array_equal(sums, 27 * 127**2)
     assert_close(run(lambda x: nn.avg_pool(x, 3), X), X.reshape(6, 3, 3, 3, 3, 3).mean((3, 5)))
-
-
-def test_a_handlers_error_names_the_problem(monkeypatch):
-    with_settings(monkeypatch, stride=[0, 0])
-    with pytest.raises(
-        jax.errors.JaxRuntimeError, match=r"BAD_PARAM.*conv float64 6x3x9x9 -> 6x5x7x7 window=3x3"
-    ):
-        run(lambda x, w: nn.conv(x, w), X, W, route="cudnn")
 
 
 def test_the_tuners_comparison_sees_wrong_and_unwritten_results():

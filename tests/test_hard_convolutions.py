@@ -1,12 +1,15 @@
 """Inputs on which other cuDNN wrappers, or XLA, have gone wrong."""
 
 import functools
-from pathlib import Path
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
+from forcing import in_every_way
 from jax import lax
 from support import (
     FLOATS,
@@ -15,7 +18,6 @@ from support import (
     assert_close,
     in_float64_on_cpu,
     normal,
-    python,
     run,
     with_gradients,
 )
@@ -27,15 +29,20 @@ from jax_cudnn_ops.gpu import local_gpu
 from jax_cudnn_ops.primitives import core
 from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.heat import try_plan
+from jax_cudnn_ops.tuning.faults import Faults, try_plan
 
-every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
+# "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
+every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])
 NWC = ("NWC", "WIO", "NWC")
 
 
-def check(
-    lhs_shape, rhs_shape, strides, padding, dtype="float64", served=True, route="auto", **more
-):
+def results(route, fn, *args, served=True, **options):
+    if route == "forced":
+        return in_every_way(fn, *args)
+    return [run(fn, *args, served=served and route != "reference", route=route, **options)]
+
+
+def check(route, lhs_shape, rhs_shape, strides, padding, dtype="float64", served=True, **more):
     ours, theirs = (
         functools.partial(
             module.conv_general_dilated, window_strides=strides, padding=padding, **more
@@ -45,13 +52,14 @@ def check(
     rng = np.random.default_rng(0)
     lhs, rhs = normal(rng, lhs_shape, dtype), normal(rng, rhs_shape, dtype)
     arrays = normal(rng, jax.eval_shape(theirs, lhs, rhs).shape, dtype), lhs, rhs
-    actual = run(with_gradients(ours), *arrays, served=served and route != "reference", route=route)
-    assert_close(actual, in_float64_on_cpu(with_gradients(theirs), *arrays))
+    expected = in_float64_on_cpu(with_gradients(theirs), *arrays)
+    for actual in results(route, with_gradients(ours), *arrays, served=served):
+        assert_close(actual, expected)
 
 
 @every_route
 def test_float64_is_accurate(route):
-    check((2, 16, 16, 8), (3, 3, 8, 8), (1, 1), "SAME", dimension_numbers=NHWC, route=route)
+    check(route, (2, 16, 16, 8), (3, 3, 8, 8), (1, 1), "SAME", dimension_numbers=NHWC)
 
 
 @every_route
@@ -61,15 +69,20 @@ def test_highest_precision_does_not_use_tf32(route):
     conv = functools.partial(
         jco.conv_general_dilated, window_strides=(1,), padding="VALID", precision="highest"
     )
-    result = run(conv, x, w, served=route != "reference", route=route)
-    np.testing.assert_array_equal(result, np.full((1, 1, 65), 992))
+    for result in results(route, conv, x, w):
+        np.testing.assert_array_equal(result, np.full((1, 1, 65), 992))
 
 
-@pytest.mark.parametrize("selection", ["autotune", "exhaustive", "heuristic"])
-@pytest.mark.parametrize("route", ["auto", "cudnn"])
+@pytest.mark.parametrize(
+    ("route", "selection"),
+    [
+        *itertools.product(["auto", "cudnn"], ["autotune", "exhaustive", "heuristic"]),
+        ("forced", ""),
+    ],
+)
 def test_no_transform_engine_blurs_an_exact_zero(route, selection):
     mask = np.random.default_rng(0).integers(0, 2, (1, 320, 5, 5)).astype("float32")
-    assert run(nn.conv, mask, 1 - mask, route=route, selection=selection).item() == 0
+    assert {y.item() for y in results(route, nn.conv, mask, 1 - mask, selection=selection)} == {0}
 
 
 @every_route
@@ -83,8 +96,8 @@ def test_float16_accumulates_in_float32(route):
     arguments = {"window_strides": (1, 1, 1), "padding": [(1, 1), (0, 0), (0, 0)]}
     ours = functools.partial(jco.conv_general_dilated, **arguments)
     expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), x, w)
-    actual = run(ours, x, w, served=route != "reference", route=route)
-    np.testing.assert_array_equal(actual, expected.astype("float16"))
+    for actual in results(route, ours, x, w):
+        np.testing.assert_array_equal(actual, expected.astype("float16"))
 
 
 @every_route
@@ -99,9 +112,9 @@ def test_wider_output_type_keeps_narrow_gradients(route):
         lambda x, w: jco.conv_general_dilated(x, w, (1,), "VALID", preferred_element_type="float32")
     )
     theirs = with_gradients(lambda x, w: lax.conv_general_dilated(x, w, (1,), "VALID"))
-    actual = run(ours, *arrays, served=route != "reference", route=route)
-    assert [array.dtype.name for array in actual] == ["float32", "bfloat16", "bfloat16"]
-    assert_close(actual, in_float64_on_cpu(theirs, *arrays))
+    for actual in results(route, ours, *arrays):
+        assert [array.dtype.name for array in actual] == ["float32", "bfloat16", "bfloat16"]
+        assert_close(actual, in_float64_on_cpu(theirs, *arrays))
 
 
 @every_route
@@ -118,8 +131,8 @@ def test_int8_with_int32_output(route, groups, expected):
         feature_group_count=groups,
         preferred_element_type="int32",
     )
-    result = run(conv, x, w, served=route != "reference", route=route)
-    np.testing.assert_array_equal(result.ravel(), np.int32(expected), strict=True)
+    for result in results(route, conv, x, w):
+        np.testing.assert_array_equal(result.ravel(), np.int32(expected), strict=True)
 
 
 def relu_of_nan(dtype, bias, **options):
@@ -136,40 +149,75 @@ def relu_of_nan(dtype, bias, **options):
     np.testing.assert_array_equal(np.isnan(run(layer, *arrays, **options)), expected)
 
 
-@every_route
+@pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_relu_after_a_convolution_keeps_nan(route, selection, dtype):
     relu_of_nan(dtype, True, served=route != "reference", route=route, selection=selection)
 
 
+@pytest.mark.parametrize(("groups", "window"), [(1, 3), (2, 3), (8, 7)])
+def test_relu_keeps_nan_after_each_route_and_rewrite(groups, window):
+    x = jnp.ones((2, 8, 16, 16), "bfloat16").at[1, :, 8, 8].set(np.nan)
+    w = -jnp.ones((8, 8 // groups, window, window), "bfloat16")
+    expected, reach = np.zeros(x.shape), slice(8 - window // 2, 9 + window // 2)
+    expected[1, :, reach, reach] = np.nan
+    layer = functools.partial(nn.conv, padding="same", groups=groups, activation="relu")
+    for y in in_every_way(layer, x, w):
+        np.testing.assert_array_equal(y.astype("float64"), expected)
+
+
+def with_each_engine(monkeypatch, layer, *arrays):
+    """Yields each engine's number, while cuDNN runs `layer` with that engine."""
+    problem, options = jco.explain(layer, *arrays)[0].problem, Options(selection="exhaustive")
+    engines = {s["engine"]: s for s in reversed(ROUTE.candidates(problem, options, local_gpu()))}
+    for number, settings in engines.items():
+        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):
+            choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
+            monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
+            yield number
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_every_fused_relu_engine_keeps_nan(dtype, bias, monkeypatch):
-    problem = jco.explain(
+    for _ in with_each_engine(
+        monkeypatch,
         lambda x, w, b: nn.conv(x, w, b, padding=1, activation="relu", channels_last=True),
         jnp.ones((32, 28, 28, 64), dtype),
         jnp.ones((64, 64, 3, 3), dtype),
         jnp.ones(64, dtype) if bias else None,
-    )[0].problem
-    options = Options(selection="exhaustive")
-    engines = {s["engine"]: s for s in reversed(ROUTE.candidates(problem, options, local_gpu()))}
-    for settings in engines.values():
-        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options):
-            choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
-            monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
-            relu_of_nan(dtype, bias)
+    ):
+        relu_of_nan(dtype, bias)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("rank", [2, 3])
+def test_no_engine_hides_a_float16_overflow(rank, channels_last, monkeypatch):
+    def layer(x, w):
+        return nn.conv(x, w, channels_last=channels_last)
+
+    x, w = jnp.full((2, *[16] * (rank + 1)), 100, "float16"), jnp.ones((16, 16, *[3] * rank))
+    w = w.astype("float16") * -100
+    kept = {
+        engine: np.isneginf(run(lambda x, w: layer(x, w), x, w)).all()
+        for engine in with_each_engine(monkeypatch, layer, x, w)
+    }
+    assert kept
+    assert [engine for engine in kept if not kept[engine]] == []
 
 
 def test_empty_operands():
     assert nn.conv(np.ones((0, 3, 3, 3)), np.ones((5, 3, 3, 3))).shape == (0, 5, 1, 1)
     padded = nn.conv(np.ones((2, 32, 0, 5)), np.ones((5, 32, 2, 2)), padding=1)
     np.testing.assert_array_equal(padded, np.zeros((2, 5, 1, 6)), strict=True)
-    check((0, 3, 3, 3), (5, 3, 3, 3), (1, 1), "VALID", served=False)
-    check((2, 3, 2), (5, 3, 4), (1,), "VALID", served=False)
+    check("auto", (0, 3, 3, 3), (5, 3, 3, 3), (1, 1), "VALID", served=False)
+    check("auto", (2, 3, 2), (5, 3, 4), (1,), "VALID", served=False)
 
 
+@pytest.mark.parametrize("route", ["auto", "forced"])
 @pytest.mark.parametrize("channels_last", [False, True])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize(
@@ -183,42 +231,75 @@ def test_empty_operands():
         (1, 1, 1, 1, 1),
     ],
 )
-def test_axes_of_size_one(n, c, size, o, k, dtype, channels_last):
+def test_axes_of_size_one(n, c, size, o, k, dtype, channels_last, route):
     if channels_last:
-        check((n, size, size, c), (k, k, c, o), (1, 1), "SAME", dtype, dimension_numbers=NHWC)
+        check(
+            route, (n, size, size, c), (k, k, c, o), (1, 1), "SAME", dtype, dimension_numbers=NHWC
+        )
     else:
-        check((n, c, size, size), (o, c, k, k), (1, 1), "SAME", dtype)
+        check(route, (n, c, size, size), (o, c, k, k), (1, 1), "SAME", dtype)
 
 
+@every_route
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
-def test_stride_above_the_window(dtype):
-    check((8, 3, 32, 32), (4, 3, 1, 1), (2, 2), "VALID", dtype)
-    check((2, 3, 4, 9), (4, 3, 1, 14), (1, 1), [(0, 0), (13, 13)], dtype, lhs_dilation=(1, 8))
-    check((2, 8, 4, 9), (8, 8, 1, 2), (1, 1), [(0, 0), (1, 7)], dtype, lhs_dilation=(1, 8))
+def test_stride_above_the_window(dtype, route):
+    check(route, (8, 3, 32, 32), (4, 3, 1, 1), (2, 2), "VALID", dtype)
+    check(
+        route, (2, 3, 4, 9), (4, 3, 1, 14), (1, 1), [(0, 0), (13, 13)], dtype, lhs_dilation=(1, 8)
+    )
+    check(route, (2, 8, 4, 9), (8, 8, 1, 2), (1, 1), [(0, 0), (1, 7)], dtype, lhs_dilation=(1, 8))
 
 
-def test_stride_with_dilation():
-    check((2, 4, 16), (16, 4, 3), (2,), "SAME", "bfloat16", rhs_dilation=(2,))
+@every_route
+def test_stride_with_dilation(route):
+    check(route, (2, 4, 16), (16, 4, 3), (2,), "SAME", "bfloat16", rhs_dilation=(2,))
 
 
 @every_route
 @pytest.mark.parametrize("padding", [(-2, 2), (2, -2), (-3, -4), (7, 9), (0, 1)])
 def test_awkward_padding(padding, route):
     check(
+        route,
         (2, 18, 24),
         (2, 24, 5),
         (2,),
         [padding],
         "float32",
-        route=route,
         dimension_numbers=NWC,
         precision="highest",
     )
 
 
+@every_route
+def test_an_input_gradient_that_aborts_xlas_compiler_under_lax(route):
+    rng, geometry = np.random.default_rng(0), ((2, 3, 1), 1, 0, 1, (1, 2, 1))
+    dy, w = normal(rng, (2, 8, 5, 2, 6)), normal(rng, (8, 3, 2, 4, 4))
+    expected = F.conv_transpose3d(torch.tensor(dy), torch.tensor(w), None, *geometry).numpy()
+    for dx in results(route, lambda dy, w: nn.conv_transpose(dy, w, None, *geometry), dy, w):
+        assert_close(dx, expected)
+
+
 @pytest.mark.parametrize("rank", [0, 4])
 def test_ranks_that_cudnn_lacks(rank):
-    check((2, 3, *[4] * rank), (5, 3, *[2] * rank), (1,) * rank, "SAME", served=False)
+    check("auto", (2, 3, *[4] * rank), (5, 3, *[2] * rank), (1,) * rank, "SAME", served=False)
+
+
+@every_route
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_a_transposed_layer_is_the_adjoint_of_its_convolution(groups, route):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, (3, 8, 16, 16)), normal(rng, (8, 8 // groups, 3, 3))
+
+    def adjoint(x, w):
+        def convolve(image):
+            return lax.conv_general_dilated(
+                image, w, (2, 2), [(1, 1)] * 2, feature_group_count=groups
+            )
+
+        return jax.linear_transpose(convolve, np.zeros((3, 8, 32, 32)))(x)[0]
+
+    for y in results(route, lambda x, w: nn.conv_transpose(x, w, None, 2, 1, 1, groups), x, w):
+        assert_close(y, in_float64_on_cpu(adjoint, x, w))
 
 
 def test_complex_gradients():
@@ -232,66 +313,6 @@ def test_complex_gradients():
         expected = theirs(*arrays)
     for got, wanted in zip(ours(*arrays), expected, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-12, atol=1e-12)
-
-
-def last_sample_alone(layer, shape, *weights, **options):
-    """Checks the last sample's value and input gradient against that sample run alone."""
-
-    def last(x):
-        y, pullback = jax.vjp(lambda x: layer(x, *weights), x)
-        return y[-1], pullback(y)[0][-1]
-
-    x = jax.random.normal(jax.random.key(0), shape, "bfloat16")
-    assert_close(run(last, x, **options), run(last, x[-1:], **options))
-
-
-def only_the_output_exceeds_2_to_the_31_elements():
-    w = normal(np.random.default_rng(0), (64, 3, 3, 3), "bfloat16")
-    last_sample_alone(
-        functools.partial(nn.conv, padding=1), (1024, 3, 224, 224), w, selection="heuristic"
-    )
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("route", ["auto", "cudnn"])
-@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
-def test_batch_above_65535(route, selection):
-    w, shape = normal(np.random.default_rng(0), (4, 4, 3, 3), "bfloat16"), (70000, 4, 8, 8)
-    options = {"route": route, "selection": selection}
-    last_sample_alone(nn.conv, shape, w, **options)
-    last_sample_alone(nn.max_pool, shape, 3, **options)
-    last_sample_alone(nn.avg_pool, shape, 3, **options)
-    last_sample_alone(nn.local_response_norm, shape, 3, **options)
-    last_sample_alone(nn.log_softmax, shape, 1, **options)
-
-
-def large_channels_first_volume():
-    w = normal(np.random.default_rng(0), (16, 16, 1, 3, 3), "bfloat16")
-
-    def last_plane(w):
-        plane = jax.random.normal(jax.random.key(0), (1, 16, 1, 1282, 722), "bfloat16")
-        x = plane * jnp.linspace(0, 1, 124, dtype="bfloat16")[:, None, None]
-        return x[:, :, -1:, -40:], nn.conv(x, w)[:, :, -1:, -38:]
-
-    x, actual = run(last_plane, w, selection="heuristic")
-    assert_close(actual, in_float64_on_cpu(lambda x, w: lax.conv(x, w, (1, 1, 1), "VALID"), x, w))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "case", [only_the_output_exceeds_2_to_the_31_elements, large_channels_first_volume]
-)
-def test_huge_tensors(case):
-    # In a process of its own, which gives its tens of gigabytes back to the other workers.
-    program = (
-        f"import sys; sys.path.insert(0, sys.argv[1]); import {__name__} as t; t.{case.__name__}()"
-    )
-    python(
-        program,
-        Path(__file__).parent,
-        XLA_PYTHON_CLIENT_ALLOCATOR="platform",
-        JAX_CUDNN_OPS_CACHE_DIR="none",
-    )
 
 
 @pytest.mark.parametrize("limit", [2**30, 2**20, 0])

@@ -1,15 +1,16 @@
 """Our CUDA kernels without a GPU: compiled by NVRTC, and run on the host as plain C++."""
 
-import ctypes
 import dataclasses
-import importlib.metadata
+import resource
+from concurrent.futures import ThreadPoolExecutor
 
 import host
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ON_GPU, assert_close, normal, pick
+from hand_made_calls import problem_of
+from support import ON_GPU, assert_close, load_nvrtc, normal, pick
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
@@ -38,15 +39,7 @@ def _on_cpu():
 @pytest.fixture(scope="module")
 def _nvrtc():
     if not ON_GPU:  # There JAX has loaded it.
-        files = importlib.metadata.files("nvidia-cuda-nvrtc")
-        for prefix in ("libnvrtc-builtins.so", "libnvrtc.so"):
-            ctypes.CDLL(str(next(file for file in files if file.name.startswith(prefix)).locate()))
-
-
-def problem_of(layer, **changes):
-    with jco.options(route="reference"):
-        (row,) = jco.explain(layer)
-    return dataclasses.replace(row.problem, **changes)
+        load_nvrtc()
 
 
 def check_on_host(route, problem, operands, rng):
@@ -183,6 +176,18 @@ def test_compiled_code_comes_from_the_disk_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(extension, "keep_code", lambda *args: supplied.append(args))
     ensure_compiled(call, gpu, options)
     assert supplied == [(key, extension.find_code(key))]
+
+
+@pytest.mark.usefixtures("_nvrtc")
+def test_compiling_leaves_the_stack_limit_alone():
+    seen = {resource.getrlimit(resource.RLIMIT_STACK)}
+    attributes = {"kernel": "fill", "ELEMENT": "int16"}
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(extension.compile_kernel, attributes, 80)
+        while not compiling.done():
+            seen.add(resource.getrlimit(resource.RLIMIT_STACK))
+    compiling.result()
+    assert len(seen) == 1
 
 
 def test_attributes_cannot_carry_code():

@@ -14,7 +14,6 @@ from support import (
     cuda_text,
     in_float64_on_cpu,
     normal,
-    python,
     with_gradients,
 )
 
@@ -95,6 +94,7 @@ def test_strict_raises_where_only_the_reference_accepts(layer, route, reason):
         (2048, 1, Slicing(1, 2)),
         (6144, 2, Slicing(2, 2)),
         (2053, 1, Slicing(1, 2053)),
+        (2**31 - 1, 1, Slicing(1, 1)),  # A prime, and too many pieces.
     ],
 )
 def test_batches_are_sliced_for_devices_and_for_32_bit_indices(batch, devices, expected):
@@ -150,22 +150,3 @@ def test_layers_take_a_symbolic_batch():
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 8, 8, 8"), "float32")
     exported = jax.export.export(jax.jit(model), platforms=("cpu", "cuda"))(symbolic)
     np.testing.assert_allclose(exported.call(X), np.full((4, 8, 3, 3), 1 / 8))
-
-
-def test_this_xla_accepts_the_handlers_and_their_attributes():
-    # Registered for the CPU, a handler gets as far as asking for its CUDA stream.
-    program = """
-        import jax, numpy as np
-        from jax.interpreters import mlir
-        from jax_cudnn_ops import ffi, nn
-        from jax_cudnn_ops.primitives import core, same_shape
-        jax.devices()
-        jax.ffi.register_ffi_type("state", ffi.extension.state_type())
-        jax.ffi.register_ffi_target(ffi.target_name("lrn"), ffi.extension.handlers()["lrn"])
-        mlir.register_lowering(same_shape.function_p, core._lower_for_cuda, platform="cpu")
-        try:
-            nn.local_response_norm(np.ones((2, 3, 5)), 3).block_until_ready()
-        except jax.errors.JaxRuntimeError as error:
-            print(error)
-    """
-    assert "Failed to get platform stream" in python(program, JAX_PLATFORMS="cpu")

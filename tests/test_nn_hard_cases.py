@@ -82,8 +82,11 @@ def test_relu_keeps_nan(route, dtype):
 
 @every_route
 @every_float
-@pytest.mark.parametrize("axis", [1, 2])
-def test_masked_softmax(route, dtype, axis):
+# The heuristic choice is our kernel, where timing might prefer cuDNN.
+@pytest.mark.parametrize(
+    ("axis", "selection"), [(1, "autotune"), (1, "heuristic"), (2, "autotune")]
+)
+def test_masked_softmax(route, dtype, axis, selection):
     logits = np.array([[0, -np.inf, -1000, 0], [60000, 0, -np.inf, -1000]])
     expected = np.array([[0.5, 0, 0, 0.5], [1, 0, 0, 0]])
     logits, expected = (
@@ -96,6 +99,7 @@ def test_masked_softmax(route, dtype, axis):
         x,
         served=route == "cudnn" or (route, axis) == ("auto", 1),
         route=route,
+        selection=selection,
     )
     np.testing.assert_array_equal(y.astype("float64"), expected)
     np.testing.assert_array_equal(dx.astype("float64"), 0)
@@ -186,6 +190,7 @@ def test_max_pool_keeps_only_taps_for_its_gradient(window, dtype):
 def test_unpool_lets_the_last_value_win_and_drops_stray_indices():
     unpooled = nn.max_unpool(np.float32([[[1, 2, 3, 4]]]), np.array([[[5, 5, -1, 8]]]), 2)
     assert unpooled.ravel().tolist() == [0, 0, 0, 0, 0, 2, 0, 0]
+    assert not nn.max_unpool(np.float32([[[1, 2]]]), np.int64([[[2**32 + 1, 1 - 2**32]]]), 2).any()
 
 
 def test_the_bias_gradient_is_summed_in_float32():

@@ -8,23 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from forcing import OPTIONS, forced_choice, ways_of
 from support import ON_GPU, assert_close, normal, pick
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import Slicing
-from jax_cudnn_ops.gpu import Gpu, local_gpu
 from jax_cudnn_ops.problem import Convolution
 from jax_cudnn_ops.routes import reference
 from jax_cudnn_ops.routes.rewrites import REWRITES
-from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.heat import try_plan
 from jax_cudnn_ops.tuning.variants import find_variants
 
-# It offers the most tilings.
-OPTIONS = Options(selection="exhaustive", cache_dir=None)
-# Compiling for the host is slow, and it has no f16.
+# Compiling for the host is slow.
 SEEDS = 3 if ON_GPU else 1
-HALVES = ("bfloat16", "float16") if ON_GPU else ("bfloat16",)
+HALVES = ("bfloat16", "float16")
 KINDS = list(Convolution.ROLES)
 
 
@@ -123,26 +119,7 @@ CLASSES = {
 
 def forced(route_name, rewrite, problem, slicing, rng):
     """The function that computes `problem` by that route, with one of its candidates."""
-    variants, _ = find_variants(slicing.one_slice(problem), OPTIONS)
-    variant, route = min(
-        (
-            (variant, route)
-            for variant in variants
-            for route in variant.routes
-            if route.name == route_name and rewrite in (None, *variant.rewrites)
-        ),
-        key=lambda found: len(found[0].rewrites),
-    )
-    gpu = local_gpu()
-    if route_name != "cudnn":
-        settings = pick(rng, *route.candidates(variant.problem, OPTIONS, Gpu(None, 0, "", 90)))
-    elif gpu is None:
-        settings = {}
-    else:
-        offered = route.candidates(variant.problem, Options(), gpu)
-        plans = ((s, try_plan(route, variant.problem, s, gpu, OPTIONS)) for s in offered)
-        settings = next({**s, "workspace": plan.workspace_bytes} for s, plan in plans if plan)
-    choice = Choice(route_name, "forced", variant.rewrites, {"workspace": 0, **settings})
+    choice = forced_choice(*ways_of(slicing.one_slice(problem))[route_name, rewrite], rng)
     return functools.partial(choice.run, problem, OPTIONS, slicing)
 
 
@@ -199,18 +176,18 @@ def test_the_direct_kernel(seed):
     check("kernel", None, dataclasses.replace(problem, kind=KINDS[seed % 3]), rng)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", ["forward", "input_gradient"])
 # cuDNN's own grouped engines spread a NaN among groups, under lax too.
 @pytest.mark.parametrize(("route", "rewrite"), [key for key in CLASSES if key != ("cudnn", None)])
-def test_an_infinity_reaches_only_the_results_that_depend_on_it(route, rewrite, kind):
+def test_an_infinity_reaches_only_the_results_that_depend_on_it(route, rewrite, kind, dtype):
     def spoil(source):
         middle = tuple(n // 2 for n in source.shape[1:])
         source[0][middle], source[-1][middle] = np.inf, np.nan
 
     rng = np.random.default_rng([10, list(CLASSES).index((route, rewrite))])
-    # Not f16, in which one of cuDNN's engines turns -inf into 0.
     problem = dataclasses.replace(
-        CLASSES[route, rewrite](rng), kind=kind, dtype="bfloat16", result_dtype="bfloat16"
+        CLASSES[route, rewrite](rng), kind=kind, dtype=dtype, result_dtype=dtype
     )
     assert np.isfinite(check(route, rewrite, problem, rng, spoil).astype(float)).any()
 

@@ -14,6 +14,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import gpu, nn
 from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops.store import Store
 from jax_cudnn_ops.tuning import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -59,12 +60,48 @@ def test_distributed_jobs_do_not_trust_their_stopwatches(fake, monkeypatch):
     assert engine() == 0
 
 
-@pytest.mark.parametrize(
-    "flaw", [{"workspace_bytes": 1001}, {"answer": "wrong"}, {"builds": False}, {"launches": False}]
-)
-def test_a_flawed_engine_loses_however_fast(fake, flaw):
-    fake.engines[1] = Engine(10, **flaw)
+def stored_reason():
+    ((_, choice),) = cache.stored_choices()
+    return choice.reason
+
+
+def test_an_engine_beyond_the_workspace_limit_loses_however_fast(fake):
+    fake.engines[1] = Engine(10, workspace_bytes=1001)
     assert engine(workspace_limit=1000) == 2
+    assert stored_reason() == "fastest timed"
+
+
+@pytest.mark.parametrize(
+    ("flaw", "fault", "level"),
+    [
+        ({"answer": "wrong"}, "gave a wrong answer", "WARNING"),
+        ({"builds": False}, "failed to build", "INFO"),
+        ({"launches": 0}, "failed to run", "INFO"),
+        ({"launches": 1}, "failed to run", "INFO"),
+        ({"answer": "fails"}, "failed to run", "INFO"),
+    ],
+    ids=str,
+)
+def test_a_flawed_engine_is_skipped_and_reported(fake, flaw, fault, level, caplog):
+    fake.engines[1] = Engine(10, **flaw)
+    with caplog.at_level("INFO", "jax_cudnn_ops"):
+        assert engine((2, 8, 8, 64), features=64) == 2
+    assert stored_reason() == f"fastest timed (skipped: 1 {fault})"
+    assert [record.levelname for record in caplog.records] == [level]
+    assert f"engine 1 {fault} on conv bfloat16 2x64x8x8" in caplog.text
+
+
+def test_a_wrong_witness_is_reported_too(fake, caplog):
+    fake.engines[2].answer = "wrong"
+    assert engine((2, 8, 8, 64), features=64) == 1
+    assert "engine 2 gave a wrong answer" in caplog.text
+
+
+def test_the_heuristic_choice_skips_and_reports_what_does_not_build(fake, caplog):
+    fake.engines[0].builds = False
+    with caplog.at_level("INFO", "jax_cudnn_ops"):
+        assert engine(selection="heuristic") == 1
+    assert re.search(r"engine 0 failed to build on conv .*: not supported", caplog.text)
 
 
 def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
@@ -190,6 +227,52 @@ def test_a_damaged_entry_is_tuned_again(fake, empty_cache):
         assert engine() == 1
 
 
+def restore(folder, edit):
+    """Edits the one stored choice, and gives it a sound checksum."""
+    store = Store(folder, "choices")
+    ((key, value),) = store.items(lambda *entry: entry)
+    store.write(key, edit(value))
+    as_a_new_process()
+
+
+def with_settings(**changes):
+    return lambda value: {**value, "settings": {**value["settings"], **changes}}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda value: [value],
+        lambda value: {**value, "surprise": 1},
+        lambda value: {**value, "route": "banded"},
+        lambda value: {**value, "rewrites": ["merged_groups"]},
+        lambda value: {**value, "rewrites": 7},
+        lambda value: {**value, "settings": {}},
+        with_settings(workspace=2**40),
+        with_settings(workspace="much"),
+        with_settings(engine="first"),
+        with_settings(knobs=[1.5]),
+        with_settings(stamp="here"),
+        with_settings(image=[200, 8, 8, 8]),
+    ],
+)
+def test_a_choice_that_no_tuner_made_is_never_run(fake, empty_cache, edit):
+    engine()
+    restore(empty_cache, edit)
+    fake.engines[2].time_us = 1
+    with pytest.warns(UserWarning, match="unreadable entry"):
+        assert engine() == 2
+
+
+def test_a_choice_whose_engine_has_been_blocked_is_made_again(fake, empty_cache):
+    fake.gpu = dataclasses.replace(fake.gpu, cudnn_version=92301, architecture=86)
+    engine()
+    restore(empty_cache, with_settings(engine=2))
+    assert engine() == 2
+    restore(empty_cache, with_settings(engine=5))
+    assert engine() == 1
+
+
 def test_a_format_1_cache_opens(fake, empty_cache):
     shutil.copytree(Path(__file__).parent / "stored" / "cache", empty_cache)
     stored = {key["label"]: choice for key, choice in cache.stored_choices()}
@@ -249,7 +332,7 @@ def test_tuning_shows_progress_on_a_terminal_only(fake, capsys, monkeypatch):
     assert "tuning conv bfloat16 3x8x8x8" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("loader", ["start_cudnn", "nvrtc_version"])
+@pytest.mark.parametrize("loader", ["start_cudnn", "nvrtc_architectures"])
 def test_a_missing_library_gives_a_warning_and_the_reference(fake, monkeypatch, loader):
     def missing(*_):
         raise jco.CudnnError("libsome.so.9: cannot open shared object file")
@@ -272,7 +355,7 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
     )
     folders = gpu.cudnn_folders(memory_map)
     monkeypatch.setattr(extension, "start_cudnn", lambda ordinal: None)
-    monkeypatch.setattr(extension, "nvrtc_version", lambda: (13, 0))
+    monkeypatch.setattr(extension, "nvrtc_architectures", lambda: [90])
     monkeypatch.setattr(gpu, "cudnn_folders", lambda: folders)
     with pytest.warns(UserWarning, match="from /my env/nvidia/cudnn/lib and /usr/lib"):
         assert gpu._start_cudnn(fake.gpu).fault
@@ -289,8 +372,17 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
         ({"image": [1, 16, 124, 1282, 722]}, 1, 91400, 90, True),
         ({"image": [1, 16, 124, 1282, 722]}, 1, 91500, 90, False),
         ({"image": [1, 16, 124, 1282, 722], "channels_last": 1}, 1, 91400, 90, False),
+        ({"image": [1, 8, 4, 4, 4], "dtype": "float16"}, 47, 91900, 90, True),
+        ({"image": [1, 8, 4, 4, 4]}, 47, 91900, 90, False),
+        ({"dtype": "float16"}, 47, 91900, 90, False),
     ],
 )
 def test_the_block_list_is_scoped(change, number, version, architecture, blocked):
-    attributes = {"kind": "forward", "image": [1, 1, 8, 8], "output": [1, 1, 8, 8], **change}
+    attributes = {
+        "kind": "forward",
+        "dtype": "bfloat16",
+        "image": [1, 1, 8, 8],
+        "output": [1, 1, 8, 8],
+        **change,
+    }
     assert extension.is_blocked(attributes, number, version, architecture) == blocked

@@ -1,0 +1,108 @@
+"""Custom calls made by hand: one sound call to each handler and kernel, and ways to spoil it."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import ffi, nn
+from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.routes import (
+    cudnn_convolution,
+    cudnn_pooling,
+    cudnn_same_shape,
+    kernel_banded,
+    kernel_convolution,
+    kernel_pooling,
+    kernel_softmax,
+    mending,
+)
+
+X, W = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((2, 4, 16, 16), (4, 1, 7, 7)))
+WIDE_X = jax.ShapeDtypeStruct(X.shape, "float32")
+
+
+def problem_of(layer, *arrays, **changes):
+    with jco.options(route="reference"):
+        (row,) = jco.explain(layer, *arrays)
+    return dataclasses.replace(row.problem, **changes)
+
+
+@functools.cache
+def sound_calls():
+    """By name, a problem and a call that runs it."""
+    depthwise = functools.partial(problem_of, lambda x, w: nn.conv(x, w, groups=4), X, W)
+    forward, gradient = depthwise(), depthwise(kind="kernel_gradient")
+    average = problem_of(lambda x: nn.avg_pool(x, 2), WIDE_X)
+    softmax = problem_of(lambda x: nn.softmax(x, 1), WIDE_X)
+    served = {
+        "convolution": (cudnn_convolution, forward),
+        "cudnn pooling": (cudnn_pooling, average),
+        "cudnn softmax": (cudnn_same_shape, softmax),
+        "lrn": (cudnn_same_shape, problem_of(lambda x: nn.local_response_norm(x, 3), WIDE_X)),
+        "activation": (cudnn_same_shape, problem_of(nn.tanh, WIDE_X, kind="gradient")),
+        "pooling": (kernel_pooling, problem_of(lambda x: nn.max_pool(x, 2), X, kind="argmax")),
+        "softmax": (kernel_softmax, softmax),
+        "direct": (kernel_convolution, forward),
+        "direct_gradient": (kernel_convolution, gradient),
+        "banded": (kernel_banded, forward),
+        "banded_gradient": (kernel_banded, gradient),
+    }
+    calls = {}
+    for name, (module, problem) in served.items():
+        gpu = None if module is cudnn_convolution else Gpu(None, 0, "", 90)
+        settings = {"workspace": 0, **module.ROUTE.candidates(problem, Options(), gpu)[0]}
+        calls[name] = problem, module.ROUTE.call(problem, Options(), settings)
+    repair = mending.mending_of(forward)
+    return calls | {"mend": (repair, mending.call_for(repair))}
+
+
+def _changed(buffers, at, rows=lambda n: n, columns=lambda n: n, dtype=None):
+    (slices, elements), old = buffers[at]
+    buffers[at] = (rows(slices), columns(elements)), dtype or old
+
+
+def _other_type(operands, results):
+    _changed(results, 0, dtype={"bfloat16": "float16", "float32": "int32"}[results[0][1]])
+
+
+# Each edits the shapes and types of a call's buffers. The last result is the workspace.
+SPOILED_BUFFERS = {
+    "a short result": lambda operands, results: _changed(results, 0, columns=lambda n: n - 1),
+    "a short operand": lambda operands, results: _changed(operands, -1, columns=lambda n: n - 1),
+    "more slices to read than to write": lambda operands, results: _changed(
+        operands, 0, rows=lambda n: n + 1
+    ),
+    "a result of another type": _other_type,
+    "an operand in a result's place": lambda operands, results: operands.append(results.pop(0)),
+    "no workspace": lambda operands, results: results.pop(),
+    "no operands": lambda operands, results: operands.clear(),
+}
+
+
+def outcome(name, spoil=lambda operands, results: None, **attributes):
+    """The error's text, or "ran"."""
+    problem, call = sound_calls()[name]
+    attributes = {**call.attributes, **attributes}
+    operands, results = (
+        [((1, tensor.size), tensor.dtype) for tensor in side]
+        for side in (problem.operands, problem.results)
+    )
+    results.append(((1, max(call.attributes["workspace"], 1)), "uint8"))
+    spoil(operands, results)
+    typed = {
+        key: value if isinstance(value, str) else np.array(value)[()]
+        for key, value in attributes.items()
+        if value is not None
+    }
+    shapes = [jax.ShapeDtypeStruct(*result) for result in results]
+    custom_call = functools.partial(jax.ffi.ffi_call(ffi.target_name(call.family), shapes), **typed)
+    try:
+        jax.block_until_ready(jax.jit(custom_call)(*(jnp.ones(*buffer) for buffer in operands)))
+    except jax.errors.JaxRuntimeError as error:
+        return str(error)
+    return "ran"

@@ -1,0 +1,376 @@
+"""Seeded random cases of every operation, each with an independent reference: lax or PyTorch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jax import lax
+from lax_arguments import random_convolution, random_transposed_convolution
+from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+
+torch.set_num_threads(1)
+BOTH = ("auto", "cudnn")
+
+
+@dataclasses.dataclass
+class Case:
+    ours: Callable
+    arrays: list
+    cotangent: np.ndarray
+    # These two take the cotangent and the arrays, and give the value and each gradient.
+    exact: Callable
+    magnitudes: Callable  # The size of what is summed or cancelled in each element.
+    terms: list  # The longest sum in each.
+    served_by: tuple = BOTH  # The values of `route` under which a handler must run.
+    tf32: bool = False
+    admits_inexact: bool = False
+    with_indices: tuple | None = None  # A max pool that also gives indices, and its results.
+
+    def in_float64(self, function):
+        return function(*(np.asarray(a, "float64") for a in (self.cotangent, *self.arrays)))
+
+
+def sizes(rng, rank, *choices):
+    return tuple(pick(rng, *choices) for _ in range(rank))
+
+
+def to_last(array, channels_last=True):
+    return np.moveaxis(array, 1, -1) if channels_last else array
+
+
+def by_lax(function):
+    return functools.partial(in_float64_on_cpu, with_gradients(function))
+
+
+def by_torch(function, moved=()):
+    """`moved` lists the arrays that are channels-last; then the value is so too."""
+
+    def exact(cotangent, *arrays):
+        tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+        value = function(*(t.movedim(-1, 1) if at in moved else t for at, t in enumerate(tensors)))
+        value = value.movedim(1, -1) if moved else value
+        gradients = torch.autograd.grad(value, tensors, torch.tensor(cotangent))
+        return [result.detach().numpy() for result in (value, *gradients)]
+
+    return exact
+
+
+def root_sum_squares(bilinear):
+    return lambda *arrays: [np.sqrt(total) for total in bilinear(*map(np.square, arrays))]
+
+
+def counted_terms(bilinear, *arrays):
+    ones = [np.ones(array.shape) for array in arrays]
+    return [int(counts.max(initial=0)) for counts in bilinear(*ones)]
+
+
+def cotangent_of(rng, ours, arrays):
+    value = jax.eval_shape(ours, *arrays)
+    return normal(rng, value.shape, arrays[0].dtype)
+
+
+def convolution_case(rng, ours, arrays, bilinear, precision):
+    cotangent = cotangent_of(rng, ours, arrays)
+    terms = counted_terms(bilinear, cotangent, *arrays)
+    return Case(
+        ours,
+        arrays,
+        cotangent,
+        bilinear,
+        root_sum_squares(bilinear),
+        terms,
+        BOTH if terms[0] else (),
+        tf32=(arrays[0].dtype, precision) == ("float32", None),
+        admits_inexact=True,
+    )
+
+
+def drop_in(name, random_arguments, rng):
+    *shapes, arguments = random_arguments(rng)
+    dtype, precision = pick(rng, *FLOATS), pick(rng, None, "highest")
+    ours, theirs = (
+        functools.partial(getattr(module, name), **arguments, precision=precision)
+        for module in (jco, lax)
+    )
+    arrays = [normal(rng, shape, dtype) for shape in shapes]
+    return convolution_case(rng, ours, arrays, by_lax(theirs), precision)
+
+
+def conv_case(rng, x_shape, weight_shape, geometry):
+    """`geometry` is the stride, padding, dilation and groups."""
+    dtype, channels_last = jnp.dtype(pick(rng, *FLOATS)), pick(rng, False, True)
+    activation = pick(rng, None, None, "relu", "sigmoid", "tanh")
+    precision = pick(rng, None, "highest")
+    torch_conv = getattr(F, f"conv{len(x_shape) - 2}d")
+    y_shape = torch_conv(torch.zeros(x_shape), torch.zeros(weight_shape), None, *geometry).shape
+    shapes = {"x": x_shape, "weight": weight_shape}
+    shapes |= pick(rng, {}, {"bias": weight_shape[0]}, {"bias": weight_shape[0]})
+    shapes |= pick(rng, {}, {"residual": tuple(y_shape)})
+    moved = [at for at, name in enumerate(shapes) if channels_last and name in ("x", "residual")]
+
+    def draw(shape):
+        # Whole numbers, so that rounding cannot move a sum across zero.
+        return rng.integers(-1, 2, shape) if activation == "relu" else normal(rng, shape) / 3
+
+    def linear(*values):
+        given = dict(zip(shapes, values))
+        return torch_conv(*values[:2], given.get("bias"), *geometry) + given.get("residual", 0)
+
+    def ours(*values):
+        given = dict(zip(shapes, values))
+        extras = {"activation": activation, "residual": given.get("residual")}
+        layout = {"precision": precision, "channels_last": channels_last}
+        return nn.conv(*values[:2], given.get("bias"), *geometry, **extras, **layout)
+
+    arrays = [to_last(draw(s).astype(dtype), at in moved) for at, s in enumerate(shapes.values())]
+    case = convolution_case(rng, ours, arrays, by_torch(linear, moved), precision)
+    if activation is None:
+        return case
+
+    def magnitudes(*values):
+        # The activation's slope is at most 1, and moves with the error of the sum before it.
+        sums, *gradients = case.magnitudes(*values)
+        curves = activation != "relu"
+        return [sums + curves, *(gradient * (1 + curves * sums.max()) for gradient in gradients)]
+
+    exact = by_torch(lambda *values: getattr(torch, activation)(linear(*values)), moved)
+    terms = [count + case.terms[0] for count in case.terms]
+    return dataclasses.replace(
+        case, exact=exact, magnitudes=magnitudes, terms=terms, admits_inexact=activation != "relu"
+    )
+
+
+def conv(rng):
+    rank, groups = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 2, 8)
+    inputs, outputs = pick(rng, 1, 3, 8), pick(rng, 1, 2, 8) * groups
+    padding = pick(rng, "same", "valid", 1, sizes(rng, rank, 0, 1, 2, 5))
+    stride = 1 if padding == "same" else sizes(rng, rank, 1, 1, 2, 3)
+    return conv_case(
+        rng,
+        (2, inputs * groups, *sizes(rng, rank, 7, 8, 10)),
+        (outputs, inputs, *sizes(rng, rank, 1, 2, 3, 4)),
+        (stride, padding, sizes(rng, rank, 1, 1, 2), groups),
+    )
+
+
+def real_layer(rng):
+    """Large enough for several blocks, and shaped so that each rewrite and kernel competes."""
+    channels, features, groups, window, stride = pick(
+        rng,
+        (3, 32, 1, (7, 7), 2),
+        (3, 48, 1, (4, 4), 4),
+        (64, 64, 1, (3, 3), 1),
+        (32, 3, 1, (3, 3), 1),
+        (16, 16, 1, (3, 3, 3), 1),
+        (48, 48, 2, (3, 3), 2),
+        (64, 64, 16, (3, 3), 1),
+        (40, 40, 40, (5, 5), pick(rng, 1, 2)),
+        (8, 8, 8, pick(rng, (7, 7), (17, 17)), 1),
+        (24, 48, 24, (31,), 1),
+        (1, 1, 1, (201,), 1),
+    )
+    extents = [(700, 1024), (28, 37, 48), (9, 12)][len(window) - 1]
+    return conv_case(
+        rng,
+        (pick(rng, 3, 4), channels, *sizes(rng, len(window), *extents)),
+        (features, channels // groups, *window),
+        (stride, [0 if k == stride else k // 2 for k in window], 1, groups),
+    )
+
+
+def conv_transpose(rng):
+    rank, dtype, groups = pick(rng, 1, 2, 3), pick(rng, *FLOATS), pick(rng, 1, 2, 4, 8)
+    inputs, outputs = pick(rng, 1, 4) * groups, pick(rng, 1, 3, 8)
+    stride, channels_last = sizes(rng, rank, 1, 2, 3), pick(rng, False, True)
+    extra, precision = tuple(int(rng.integers(n)) for n in stride), pick(rng, None, "highest")
+    geometry = (stride, sizes(rng, rank, 0, 1, 2), extra, groups, sizes(rng, rank, 1, 1, 2))
+    x = to_last(normal(rng, (3, inputs, *sizes(rng, rank, 5, 6)), dtype), channels_last)
+    shapes = [(inputs, outputs, *sizes(rng, rank, 1, 2, 3, 4)), *pick(rng, [], [outputs * groups])]
+
+    def theirs(x, w, bias=None):
+        return getattr(F, f"conv_transpose{rank}d")(x, w, bias, *geometry)
+
+    def ours(x, w, bias=None):
+        layout = {"precision": precision, "channels_last": channels_last}
+        return nn.conv_transpose(x, w, bias, *geometry, **layout)
+
+    arrays = [x, *(normal(rng, shape, dtype) for shape in shapes)]
+    return convolution_case(rng, ours, arrays, by_torch(theirs, [0] * channels_last), precision)
+
+
+def random_image(rng, rank):
+    shape = (pick(rng, 1, 3), pick(rng, 1, 3, 4, 16), *sizes(rng, rank, 7, 8, 11, 12))
+    # Rounded, so that maxima tie.
+    return np.round(2 * normal(rng, shape)).astype(jnp.dtype(pick(rng, *FLOATS)))
+
+
+def random_window(rng, rank):
+    window = sizes(rng, rank, 1, 2, 3, 3, 4)
+    padding = tuple(int(rng.integers(size // 2 + 1)) for size in window)
+    return window, pick(rng, None, 1, 2, sizes(rng, rank, 1, 2, 3, 5)), padding
+
+
+def selecting_or_averaging(rng, ours, x, exact, is_average, terms, served_by):
+    def magnitudes(cotangent, x):
+        # A selected value is copied, and has no error but the one that the bound always allows.
+        value, gradient = exact(np.abs(cotangent), np.abs(x) if is_average else x)
+        return value * is_average, gradient
+
+    cotangent = cotangent_of(rng, ours, [x])
+    return Case(ours, [x], cotangent, exact, magnitudes, [terms, terms], served_by)
+
+
+def pool_case(rng, name, image, arguments, served_by):
+    channels_last, rank = pick(rng, False, True), image.ndim - 2
+
+    def ours(x, **more):
+        return getattr(nn, name)(x, *arguments, **more, channels_last=channels_last)
+
+    def theirs(x, **more):
+        if rank == 1 and name == "avg_pool":  # PyTorch's 1-D form has no divisor_override.
+            given = (arguments[0], arguments[1] or arguments[0], arguments[2])
+            lifted = [(filler, *np.ravel(size)) for filler, size in zip((1, 1, 0), given)]
+            return F.avg_pool2d(x[:, :, None], *lifted, *arguments[3:])[:, :, 0]
+        return getattr(F, f"{name}{rank}d")(x, *arguments, **more)
+
+    terms = math.prod(image.shape[2:] if "adaptive" in name else arguments[0])
+    x, exact = to_last(image, channels_last), by_torch(theirs, [0] * channels_last)
+    case = selecting_or_averaging(rng, ours, x, exact, "avg" in name, terms, served_by)
+    if "max" in name:
+        found = theirs(torch.tensor(image.astype("float64")), return_indices=True)
+        expected = [to_last(tensor.numpy(), channels_last) for tensor in found]
+        case.with_indices = functools.partial(ours, return_indices=True), expected
+    return case
+
+
+def max_pool(rng):
+    rank = pick(rng, 1, 2, 2, 3)
+    dilation, ceil_mode = pick(rng, 1, 1, 1, sizes(rng, rank, 1, 2)), pick(rng, False, False, True)
+    arguments = (*random_window(rng, rank), dilation, ceil_mode)
+    served_by = BOTH if dilation == 1 and not ceil_mode else ("auto",)
+    return pool_case(rng, "max_pool", random_image(rng, rank), arguments, served_by)
+
+
+def avg_pool(rng):
+    rank = pick(rng, 1, 2, 2, 3)
+    ceil_mode, divisor = pick(rng, False, False, True), pick(rng, None, None, None, 5)
+    arguments = (*random_window(rng, rank), ceil_mode, pick(rng, False, True), divisor)
+    served_by = ("auto",) if ceil_mode or divisor else BOTH
+    return pool_case(rng, "avg_pool", random_image(rng, rank), arguments, served_by)
+
+
+def adaptive_pool(name, rng):
+    rank = pick(rng, 1, 2, 3)
+    if rng.integers(6) == 0:
+        return pool_case(rng, name, random_image(rng, rank), (1,), ("cudnn",))
+    size = pick(rng, 4, (*sizes(rng, rank - 1, None, 1, 2, 3, 15), pick(rng, 2, 3, 5, 15)))
+    return pool_case(rng, name, random_image(rng, rank), (size,), ("auto",))
+
+
+def max_unpool(rng):
+    rank, channels_last = pick(rng, 1, 2, 3), pick(rng, False, True)
+    image, geometry = random_image(rng, rank), random_window(rng, rank)
+    pooled, indices = getattr(F, f"max_pool{rank}d")(
+        torch.tensor(image.astype("float64")), *geometry, return_indices=True
+    )
+    size = pick(rng, image.shape[2:], image.shape)
+
+    def theirs(x):
+        return getattr(F, f"max_unpool{rank}d")(x, indices, *geometry, size)
+
+    def ours(x):
+        given = to_last(image, channels_last).shape if size == image.shape else size
+        at = to_last(indices.numpy(), channels_last)
+        return nn.max_unpool(x, at, *geometry, given, channels_last=channels_last)
+
+    x = to_last(pooled.numpy().astype(image.dtype), channels_last)
+    return selecting_or_averaging(rng, ours, x, by_torch(theirs, [0] * channels_last), False, 1, ())
+
+
+def local_response_norm(rng):
+    shape = (2, pick(rng, 1, 3, 20), *sizes(rng, pick(rng, 1, 2, 3), 1, 4, 5))
+    size, channels_last = pick(rng, 1, 2, 3, 4, 5, 16), pick(rng, False, True)
+    arguments = (size, pick(rng, 1e-4, 0.7), pick(rng, 0.75, 1.5), pick(rng, 1.0, 2))
+    x = to_last(normal(rng, shape, pick(rng, *FLOATS)), channels_last)
+
+    def magnitudes(cotangent, x):
+        # With k from 1 nothing is amplified, and a gradient draws on its neighbours' cotangents.
+        return np.abs(x), np.abs(cotangent).max(-1 if channels_last else 1, keepdims=True)
+
+    def ours(x):
+        return nn.local_response_norm(x, *arguments, channels_last=channels_last)
+
+    exact = by_torch(lambda x: F.local_response_norm(x, *arguments), [0] * channels_last)
+    served_by = ("cudnn",) if channels_last else BOTH
+    return Case(ours, [x], cotangent_of(rng, ours, [x]), exact, magnitudes, [size] * 2, served_by)
+
+
+def softmax(name, rng):
+    shape = sizes(rng, pick(rng, 1, 2, 3, 4), 2, 3, 8, 21, 36)
+    axis = int(rng.integers(-len(shape), len(shape)))
+
+    def magnitudes(cotangent, x):
+        logarithm, size = F.log_softmax(torch.tensor(x), axis).numpy(), np.abs(cotangent)
+        y = np.exp(logarithm)
+        if name == "softmax":
+            return y, y * (size + (y * size).sum(axis, keepdims=True))
+        # The gradient is computed from the rounded logarithm.
+        return 1 - logarithm, size + y * (1 - logarithm) * size.sum(axis, keepdims=True)
+
+    x, cotangent = normal(rng, (2, *shape), pick(rng, *FLOATS))
+    served_by = BOTH if np.prod(shape[axis:]) // shape[axis] >= 32 else ("cudnn",)
+    ours, exact = functools.partial(getattr(nn, name), axis=axis), getattr(F, name)
+    exact = by_torch(functools.partial(exact, dim=axis))
+    return Case(ours, [x], cotangent, exact, magnitudes, [shape[axis]] * 2, served_by)
+
+
+def activation(name, rng):
+    shape, dtype = pick(rng, (), (37,), (2, 3, 4, 5, 2, 2)), pick(rng, *FLOATS)
+    x, cotangent = normal(rng, shape, dtype), normal(rng, shape, dtype)
+
+    def magnitudes(cotangent, x):
+        # A slope is computed from the rounded value, which is at most 1.
+        return np.full_like(x, name != "relu") / 4, np.abs(cotangent) * (name != "relu")
+
+    exact = by_torch(getattr(torch, name))
+    return Case(getattr(nn, name), [x], cotangent, exact, magnitudes, [1, 1], ("cudnn",))
+
+
+def named(make, *names):
+    return {name: functools.partial(make, name) for name in names}
+
+
+FAMILIES = {
+    "conv_general_dilated": functools.partial(drop_in, "conv_general_dilated", random_convolution),
+    "lax_conv_transpose": functools.partial(
+        drop_in, "conv_transpose", random_transposed_convolution
+    ),
+    **{
+        make.__name__: make
+        for make in (conv, real_layer, conv_transpose, max_pool, avg_pool, max_unpool)
+    },
+    **named(adaptive_pool, "adaptive_avg_pool", "adaptive_max_pool"),
+    "local_response_norm": local_response_norm,
+    **named(softmax, "softmax", "log_softmax"),
+    **named(activation, "relu", "sigmoid", "tanh"),
+}
+
+
+def random_case(family, rng):
+    return FAMILIES[family](rng)
+
+
+def problems_in(case):
+    """Those of its value and of its gradients."""
+    with jco.options(route="reference"):
+        rows = jco.explain(with_gradients(case.ours), case.cotangent, *case.arrays)
+    return [row.problem for row in rows]

@@ -1,0 +1,144 @@
+"""Runs our kernels under compute-sanitizer's memcheck and racecheck: `./run sanitize`.
+
+Each tool must first find a planted fault. JAX stays off the GPU, because its pool would hide an
+overrun: every buffer is an allocation of its own, of its exact size.
+"""
+
+import argparse
+import ctypes
+import os
+import subprocess
+import sys
+from concurrent.futures import wait
+
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
+
+import numpy as np
+from forcing import SOME_GPU, every_candidate
+from hand_made_calls import sound_calls
+from random_problems import FAMILIES, problems_in, random_case
+from support import load_nvrtc, pick
+
+from jax_cudnn_ops.ffi import Call, extension
+from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops.tuning.compiled_code import start_compiling
+
+# Each tool's planted fault, what it says of that, and what it says of a clean run.
+TOOLS = {
+    "memcheck": ("overrun", "Invalid __global__ write", "ERROR SUMMARY: 0 errors"),
+    "racecheck": ("race", "Race reported", "RACECHECK SUMMARY: 0 hazards"),
+}
+# Every thread of a block writes one word of shared memory, and reads it, without a barrier.
+RACE = b"""
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry fill(.param .u64 data, .param .u64 count, .param .u64 seed, .param .u64 bound) {
+  .shared .align 4 .b32 word;
+  .reg .b32 value;
+  .reg .b64 address;
+  mov.u32 value, %tid.x;
+  st.volatile.shared.b32 [word], value;
+  ld.volatile.shared.b32 value, [word];
+  ld.param.u64 address, [data];
+  st.b32 [address], value;
+  ret;
+}
+"""
+FINITE, NAN = 0x3C, 0xFF  # As every byte of a float of any width.
+
+
+class Device:
+    def __init__(self):
+        self._driver, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        self._call("cuInit", 0)
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
+        self._call("cuCtxSetCurrent", context)
+        major, minor = ctypes.c_int(), ctypes.c_int()
+        self._call("cuDeviceGetAttribute", ctypes.byref(major), 75, 0)
+        self._call("cuDeviceGetAttribute", ctypes.byref(minor), 76, 0)
+        self.gpu = Gpu(None, 0, "", 10 * major.value + minor.value)
+
+    def _call(self, function, *arguments):
+        status = getattr(self._driver, function)(*arguments)
+        assert status == 0, f"{function} returned {status}"
+
+    def launch(self, call):
+        sizes = [*call.attributes["slice_bytes"], call.attributes.get("workspace") or 1]
+        buffers = [ctypes.c_uint64() for _ in sizes]
+        for place, (buffer, size) in enumerate(zip(buffers, map(ctypes.c_size_t, sizes))):
+            # Given nothing but NaN, mending computes every element.
+            value = NAN if (call.attributes["kernel"], place) == ("mend", 3) else FINITE
+            self._call("cuMemAlloc_v2", ctypes.byref(buffer), size)
+            self._call("cuMemsetD8_v2", buffer, value, size)
+        self._call("cuCtxSynchronize")
+        *addresses, workspace = (buffer.value for buffer in buffers)
+        extension.plan(0, *call).time(addresses, workspace, 1, 1)
+        for buffer in buffers:
+            self._call("cuMemFree_v2", buffer)
+
+
+def tuners_kernel(name, sizes, *scalars):
+    launch = {"threads": 256, "slice_bytes": sizes, "scalars": list(scalars)}
+    return Call("kernel", {"kernel": name, "ELEMENT": "float32", **launch})
+
+
+def own_calls(seeds):
+    """For each random problem, one candidate of each kernel that could come to run it."""
+    yield tuners_kernel("fill", [4000], 1000, 0, 1)
+    yield tuners_kernel("compare", [4000, 4000, 16], 1000)
+    yield from (call for _, call in sound_calls().values() if call.family == "kernel")
+    for number, family in enumerate(FAMILIES):
+        for seed in range(seeds * (4 if family == "real_layer" else 1)):
+            rng = np.random.default_rng([13, number, seed])
+            for problem in problems_in(random_case(family, rng)):
+                by_kernel = {}
+                for _, call in every_candidate(problem, SOME_GPU):
+                    if call.family == "kernel":
+                        by_kernel.setdefault(call.attributes["kernel"], []).append(call)
+                yield from (pick(rng, *calls) for calls in by_kernel.values())
+
+
+def launch(what, seeds):
+    load_nvrtc()
+    device = Device()
+    calls = list(own_calls(seeds)) if what == "kernels" else []
+    if what == "overrun":
+        calls = [tuners_kernel("fill", [4000], 1001, 0, 1)]
+    elif what == "race":
+        calls = [tuners_kernel("fill", [4000], 1000, 0, 1)]
+        extension.keep_code(
+            extension.kernel_key(calls[0].attributes, device.gpu.architecture), RACE
+        )
+    wait([start_compiling(call, device.gpu) for call in calls])
+    for call in calls:
+        device.launch(call)
+    print(f"{len(calls)} launches of", *sorted({call.attributes["kernel"] for call in calls}))
+
+
+def sanitized(tool, what, seeds):
+    command = ["compute-sanitizer", "--tool", tool, sys.executable, __file__]
+    command += ["--launch", what, "--seeds", str(seeds)]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
+    parser.add_argument("--seeds", type=int, default=4, help="random problems an operation")
+    parser.add_argument("--launch", choices=("kernels", "overrun", "race"), help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.launch:
+        return launch(arguments.launch, arguments.seeds)
+    for tool in arguments.tools:
+        fault, report, clean = TOOLS[tool]
+        if report not in (planted := sanitized(tool, fault, 0)).stdout:
+            sys.exit(f"{planted.stdout}\n{tool} missed a planted {fault}, so it proves nothing")
+        done = sanitized(tool, "kernels", arguments.seeds)
+        print(f"{tool} found the planted {fault}. On our kernels:\n{done.stdout}")
+        if done.returncode or clean not in done.stdout:
+            sys.exit(f"{tool} failed")
+
+
+if __name__ == "__main__":
+    main()

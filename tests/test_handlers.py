@@ -1,0 +1,240 @@
+"""The C++ handlers' checks and stages: on a GPU, or else on mocks of its libraries."""
+
+import json
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from forcing import SOME_GPU, every_candidate
+from hand_made_calls import SPOILED_BUFFERS, sound_calls
+from jax.interpreters import mlir
+from random_problems import FAMILIES, problems_in, random_case
+from support import ON_GPU, python
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.ffi import extension
+
+HERE = Path(__file__).parent
+CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
+CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
+only_on_mocks = pytest.mark.skipif(ON_GPU, reason="the real libraries are loaded")
+
+
+def with_handlers(program):
+    """Runs a program in a new process, and returns its variable `result`."""
+    start = f"""
+        import json, sys
+        sys.path.insert(0, sys.argv[1])
+        import jax, numpy as np, mock_nvidia as mock
+        from hand_made_calls import *
+        from jax_cudnn_ops.ffi import extension
+        {"" if ON_GPU else "mock.load()"}
+    """
+    end = "\n        print(json.dumps(result))"
+    return json.loads(python(start + program + end, HERE, JAX_CUDNN_OPS_CACHE_DIR="none"))
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """For each call and way to spoil it: what happened, and how often a handler launched."""
+    return with_handlers("""
+        def observed(*arguments, **attributes):
+            before = extension.execution_count()
+            return outcome(*arguments, **attributes), extension.execution_count() - before
+
+        def no_room(operands, results):
+            results[-1] = (1, 8), "uint8"
+
+        result = {
+            name: {
+                "sound": observed(name),
+                "stale": observed(name, slice_bytes=[2] * len(problem.tensors)),
+                "no room": observed(name, no_room) if "gradient" in name else None,
+                **{how: observed(name, spoil) for how, spoil in SPOILED_BUFFERS.items()},
+            }
+            for name, (problem, _) in sound_calls().items()
+        }
+    """)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outcomes):
+    assert outcomes[name]["sound"] == ["ran", 1]
+    causes = dict.fromkeys(SPOILED_BUFFERS, r"buffer \d is not \d slices of|must have \d operands")
+    causes["stale"] = "slice_bytes does not match"
+    if "gradient" in name:
+        causes["no room"] = "workspace is smaller"
+    for how, cause in causes.items():
+        error, launches = outcomes[name][how]
+        assert re.search(cause, error), how
+        assert str(sound_calls()[name][0]) in error
+        assert launches == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("convolution", {"image": [2, 4, 32, 16]}, "output does not follow"),
+        ("convolution", {"image": [4, 4, 16, 16], "output": [4, 4, 10, 10]}, "slice_bytes"),
+        ("convolution", {"image": [1, 8, 16, 16]}, "differ in their batch"),
+        ("convolution", {"filter": [2, 2, 7, 7]}, "filter does not tie"),
+        ("convolution", {"stride": [0, 0]}, "stride must be 2 numbers from 1"),
+        ("convolution", {"low": [0]}, "low must be 2 numbers"),
+        ("convolution", {"dtype": "float64"}, "slice_bytes"),
+        ("convolution", {"dtype": "half"}, "unknown element type 'half'"),
+        ("convolution", {"bias": 1}, "slice_bytes"),
+        ("convolution", {"kind": "input_gradient", "activation": "relu"}, "only a forward"),
+        ("convolution", {"alignment": 64}, "alignment must divide 16"),
+        ("convolution", {"image": [2**60, 4, 16, 16], "output": [2**60, 4, 10, 10]}, "63 bits"),
+        ("cudnn pooling", {"window": [2, 4]}, "output does not follow"),
+        ("cudnn pooling", {"output": [2, 8, 8, 8]}, "differ in their channels"),
+        ("cudnn pooling", {"gradient": 1}, "slice_bytes"),
+        ("cudnn softmax", {"shape": [2, 4, 256, 2]}, "slice_bytes"),
+        ("activation", {"shape": [-1, -2, 1024, 1]}, "shape must be 4 numbers from 1"),
+        ("lrn", {"gradient": 1}, "slice_bytes"),
+        ("pooling", {"OUTER": 9}, "slice_bytes"),
+        ("pooling", {"TAP": "int32"}, "slice_bytes"),
+        ("pooling", {"LANES": 2}, "LANES must divide"),
+        ("pooling", {"REDUCTION": "selection"}, "REDUCTION does not go"),
+        ("pooling", {"Store": "Load"}, "unknown constant Store"),
+        ("pooling", {"STRIDE": [1, 2**27, 2**28 - 1]}, "beyond 32-bit positions"),
+        ("pooling", {"kernel": "fill"}, "unknown kernel 'fill'"),
+        ("softmax", {"LENGTH": 5}, "slice_bytes"),
+        ("softmax", {"INDEX": "int8"}, "INDEX must be"),
+        ("softmax", {"OUTER": 2**20, "slice_bytes": [2**32] * 2}, "INDEX must be"),
+        ("direct", {"BATCH": 3}, "slice_bytes"),
+        ("direct", {"LANES": [1, 2, 1]}, "LANES must divide"),
+        ("direct", {"LANES": [2, 1, 1]}, "whole channels-last groups"),
+        ("direct", {"CHUNK": [1, 1, 8]}, "TILE and CHUNK"),
+        ("direct", {"ACROSS": 3}, "ACROSS must divide"),
+        ("direct", {"threads": 0}, "threads must be positive"),
+        ("direct_gradient", {"threads": 2**20}, "threads does not match"),
+        ("direct_gradient", {"finish_threads": 128 * 999}, "finish_threads does not match"),
+        ("direct_gradient", {"scalars": [1]}, "scalars must be 2 numbers"),
+        ("direct_gradient", {"scalars": [1, 3]}, "columns of a block"),
+        ("direct_gradient", {"workspace": 8}, "smaller than the partial sums"),
+        ("banded", {"threads": 2**20}, "threads does not match"),
+        ("banded", {"BANDS": 3}, "BANDS must divide"),
+        ("banded", {"STRIDE": [1, 2, 2]}, "without stride"),
+        ("banded_gradient", {"ROWS": 1}, "threads does not match"),
+        ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
+    ],
+)
+def test_attributes_that_contradict_each_other_are_refused(name, change, cause):
+    _, call = sound_calls()[name]
+    with pytest.raises(jco.CudnnError, match=cause):
+        extension.buffers_of(call.family, {**call.attributes, **change})
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_candidate_that_a_route_offers_passes_the_checks(family):
+    for seed in range(4):
+        for problem in problems_in(random_case(family, np.random.default_rng([11, seed]))):
+            for final, call in every_candidate(problem, SOME_GPU):
+                assert extension.buffers_of(*call) == [(t.dtype, t.size) for t in final.tensors]
+
+
+def test_the_first_releases_calls_pass_the_checks():
+    def value_of(attribute):
+        return list(attribute) if hasattr(attribute, "__len__") else attribute.value
+
+    def collect(operation):
+        if operation.name == "stablehlo.custom_call":
+            calls.append(operation)
+        return mlir.ir.WalkResult.ADVANCE
+
+    loaded = jax.export.deserialize(bytearray((HERE / "stored" / "exported_v1.bin").read_bytes()))
+    families, calls = set(), []
+    with mlir.make_ir_context():
+        module = mlir.ir.Module.parse(loaded.mlir_module())
+        module.operation.walk(collect)
+        for call in calls:
+            family = call.attributes["call_target_name"].value.split("_")[-2]
+            config = call.attributes["mhlo.backend_config"]
+            attributes = {entry.name: value_of(entry.attr) for entry in config}
+            sizes = [elements for _, elements in extension.buffers_of(family, attributes)]
+            assert sizes == [b.type.shape[1] for b in [*call.operands, *call.results][:-1]]
+            families.add(family)
+    assert families == set(extension.handlers())
+
+
+@only_on_mocks
+@pytest.mark.parametrize("name", ["convolution", "cudnn pooling", "lrn", "direct_gradient"])
+def test_the_execute_stage_only_launches(name):
+    # As in a process that has loaded an exported program: nothing has started cuDNN.
+    calls = with_handlers(f"""
+        assert outcome({name!r}) == "ran"
+        result = mock.calls[mock.calls.index("execute") :]
+    """)
+    # A variant pack is a descriptor on the host.
+    allowed = r"execute|cuCtx\w+|cudnnSetStream|cudnnBackend\w+|cuModuleUnload|cudnnDestroy\w+"
+    launched = {call for call in calls if not re.fullmatch(allowed, call)}
+    assert launched <= {"cuLaunchKernel", "cudnnPoolingForward", "cudnnLRNCrossChannelForward"}
+    assert launched or "cudnnBackendExecute" in calls
+
+
+@only_on_mocks
+def test_a_librarys_failure_names_the_problem():
+    error = with_handlers("""
+        mock.failing.add("cudnnBackendExecute")
+        result = outcome("convolution")
+    """)
+    assert re.search(r"cudnnBackendExecute: MOCK_FAILURE.*conv bfloat16 2x4x16x16 -> ", error)
+
+
+@only_on_mocks
+@pytest.mark.parametrize(
+    ("setting", "fault"),
+    [
+        ({"cudnn": 90701}, "cuDNN 9.7.1 is loaded, and 9.8.0 is the oldest supported"),
+        ({"cudnn": 90800}, None),
+        ({"architecture": 130}, "NVRTC 13.0 cannot compile for sm_130"),
+    ],
+)
+def test_libraries_that_are_too_old_leave_the_work_to_xla(setting, fault):
+    warned, sums, ran = with_handlers(f"""
+        import warnings
+        mock.settings.update({setting})
+        with warnings.catch_warnings(record=True) as caught:
+            sums = nn.conv(np.ones((1, 64, 3), "float32"), np.ones((64, 64, 3), "float32"))
+        warned = [str(warning.message) for warning in caught]
+        result = warned, sums.ravel().tolist(), extension.execution_count()
+    """)
+    if fault is None:
+        assert (warned, ran) == ([], 1)
+    else:
+        assert [fault in message for message in warned] == [True]
+        assert (sums, ran) == ([192] * 64, 0)
+
+
+@only_on_mocks
+def test_the_tuner_and_the_handlers_work_together_and_steps_build_nothing():
+    reasons, steps, plans = with_handlers("""
+        import collections, gc
+
+        def loss(x, stem, depthwise):
+            y = nn.conv(nn.conv(x, stem, stride=2), depthwise, padding=3, groups=16)
+            return nn.softmax(nn.max_pool(y, 2), 1).var()
+
+        arrays = [jnp.ones(s, "bfloat16") for s in ((2, 3, 32, 32), (16, 3, 3, 3), (16, 1, 7, 7))]
+        step = jax.jit(jax.grad(loss, (0, 1, 2)))
+        reasons = [row.reason for row in jco.explain(step, *arrays)]
+        jax.block_until_ready(step(*arrays))
+        mock.calls.clear()
+        for _ in range(50):
+            jax.block_until_ready(step(*arrays))
+        steps, plans = collections.Counter(mock.calls), [extension.live_plan_count()]
+        del step
+        jax.clear_caches()
+        gc.collect()
+        result = reasons, steps, [*plans, extension.live_plan_count()]
+    """)
+    assert len(reasons) == 10
+    assert all(reason.startswith("fastest timed,") for reason in reasons)
+    assert steps["execute"] >= 50 * 10
+    assert not {"cuModuleLoadData", "cudnnCreate", "cudnnBackendGetAttribute"} & set(steps)
+    assert steps.get("cudnnBackendCreateDescriptor") == steps.get("cudnnBackendDestroyDescriptor")
+    assert plans[0] >= 10
+    assert plans[1] == 0
