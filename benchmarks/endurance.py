@@ -19,7 +19,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 
 _READINGS = 10
-# After the first tenth of the steps. A leak of 256 bytes a step would exceed it.
+# Over 10,000 steps, a leak of 300 bytes a step would exceed it.
 _MOST_GROWTH_MIB = 2
 # Shapes have levelled off if their last tenth costs at most this share of what the second did.
 _LEVEL = 0.25
@@ -94,7 +94,8 @@ def main() -> None:
     modes = {"in CUDA graphs": {}, "launched one by one": {"xla_gpu_enable_command_buffer": ""}}
     for mode in modes if arguments.steps else ():
         found = readings(training(modes[mode]), arguments.steps)
-        growth = found.max(0) - found[0]
+        # The allocators hold a little more or less at any moment, but a leak raises the floor.
+        growth = found[-3:].min(0) - found[:3].min(0)
         rows.append([f"{arguments.steps} steps {mode}", *growth, growth.max() <= _MOST_GROWTH_MIB])
     if arguments.shapes:
         second, *_, last = np.diff(readings(new_length, arguments.shapes), axis=0)

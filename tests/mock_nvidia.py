@@ -15,14 +15,13 @@ from jax.interpreters import mlir
 from jax_cudnn_ops import ffi, gpu, report
 
 LIBRARIES = {"libcuda.so.1": "cu", "libcudnn.so.9": "cudnn", "libnvrtc.so.13": "nvrtc"}
-LAUNCHES = re.compile(r"cuLaunchKernel|cudnnBackendExecute|cudnn\w+(Forward|Backward)")
 ENGINES = 3
 # From cudnn_graph.h.
 _INT64, _DESCRIPTOR, _HEURISTIC_RESULTS, _ENGINE_OF_CONFIG, _ENGINE_INDEX = 3, 15, 202, 300, 1301
 _NOT_SUPPORTED = 3000
 
 calls = []  # The names of the functions called.
-failing = set()
+failing = set()  # The functions that fail.
 settings = {"cudnn": 91900, "architecture": 90}
 _text = ctypes.create_string_buffer(b"MOCK_FAILURE")
 
@@ -70,10 +69,6 @@ def _answer(name, *arguments):
         return _NOT_SUPPORTED
     _EFFECTS.get(name, lambda *_: None)(*arguments)
     return 0
-
-
-def launches():
-    return sum(bool(LAUNCHES.fullmatch(name)) for name in calls)
 
 
 def load():

@@ -48,7 +48,10 @@ def to_last(array, channels_last=True):
 
 
 def by_lax(function):
-    return functools.partial(in_float64_on_cpu, with_gradients(function))
+    # XLA's simplifier aborts on a few of lax's convolutions.
+    return functools.partial(
+        in_float64_on_cpu, with_gradients(function), xla_disable_hlo_passes="algsimp"
+    )
 
 
 def by_torch(function, moved=()):

@@ -67,10 +67,10 @@ def installed(handlers, fn, *args, left=0, **options):
     return result
 
 
-def in_float64_on_cpu(fn, *args):
+def in_float64_on_cpu(fn, *args, **compiler_options):
     with jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda array: np.asarray(array, "float64"), args)
-        return jax.device_get(jax.jit(fn)(*wide))
+        return jax.device_get(jax.jit(fn, compiler_options=compiler_options)(*wide))
 
 
 def with_gradients(fn):
