@@ -107,7 +107,7 @@ _context = jax.make_user_context(from_environment(os.environ))
 
 
 def configure(**settings: Any) -> None:
-    """Sets options for the whole process. docs/options.md lists them."""
+    """Sets options for the whole process. docs/reference.md lists them."""
     _context.set_global(dataclasses.replace(_context.get_global(), **_parse(settings)))
 
 

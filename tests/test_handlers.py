@@ -160,6 +160,12 @@ def test_the_first_releases_calls_pass_the_checks():
     assert families == set(extension.handlers())
 
 
+def test_the_stub_names_what_the_extension_has():
+    stub = (Path(jco.__file__).parent / "_extension.pyi").read_text()
+    public = {name for name in dir(extension) if not name.startswith("_")}
+    assert set(re.findall(r"(?m)^(?:def|class) (\w+)", stub)) == public
+
+
 @only_on_mocks
 @pytest.mark.parametrize("name", ["convolution", "cudnn pooling", "lrn", "direct_gradient"])
 def test_the_execute_stage_only_launches(name):

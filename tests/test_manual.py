@@ -1,0 +1,49 @@
+"""The manual's samples run, its links lead somewhere, and its reference matches the code."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+from samples import program_of
+from support import python
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.config import Options
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+
+
+@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
+def test_a_pages_samples_run(page, tmp_path):
+    program = program_of(page) + "\nprint('finished')"
+    assert python(program, JAX_CUDNN_OPS_CACHE_DIR=tmp_path).endswith("finished\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    def anchors(text):
+        headings = re.findall(r"(?m)^#+ (.*)", text.lower())
+        return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target.read_text()), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("name", nn.__all__)
+def test_the_reference_has_each_layers_signature(name):
+    parameters = inspect.signature(getattr(nn, name)).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    assert f"nn.{name}{bare}" in " ".join(REFERENCE.split())
+
+
+def test_the_reference_names_every_function_and_option():
+    names = [f"jco.{name}" for name in jco.__all__ if name != "nn"]
+    names += [f"| `{field.name}` |" for field in dataclasses.fields(Options)]
+    assert [name for name in names if name not in REFERENCE] == []
