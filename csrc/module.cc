@@ -168,6 +168,7 @@ NB_MODULE(_extension, module) {
   nanobind::set_leak_warnings(false);
   nanobind::exception<jco::Failure> failure(module, "CudnnError", PyExc_RuntimeError);
   nanobind::exception<jco::OutOfMemory>(module, "OutOfMemoryError", failure);
+  nanobind::exception<jco::BrokenLibrary>(module, "BrokenLibraryError", failure);
   jco::BindHandlers(module);
   jco::BindLibraries(module);
   jco::BindTuning(module);

@@ -37,6 +37,13 @@ def cudnn_folders(memory_map: str | None = None) -> list[str]:
     return sorted({str(file.parent) for file in files if file.name.startswith("libcudnn")})
 
 
+def warn_of(error: CudnnError) -> str:
+    """Says that cuDNN cannot be used, and returns that as a reason."""
+    fault = f"cuDNN is not usable: {error}"
+    warnings.warn(f"jax_cudnn_ops: {fault}. XLA will run in its place. {_CURE}", stacklevel=1)
+    return fault
+
+
 def _start_cudnn(gpu: Gpu) -> Gpu:
     try:
         extension.start_cudnn(gpu.ordinal)
@@ -49,9 +56,7 @@ def _start_cudnn(gpu: Gpu) -> Gpu:
     except OutOfMemoryError:
         raise
     except CudnnError as error:
-        fault = f"cuDNN is not usable: {error}"
-        warnings.warn(f"jax_cudnn_ops: {fault}. XLA will run every call. {_CURE}", stacklevel=2)
-        return dataclasses.replace(gpu, fault=fault)
+        return dataclasses.replace(gpu, fault=warn_of(error))
     return dataclasses.replace(gpu, cudnn_version=extension.cudnn_version())
 
 

@@ -18,10 +18,10 @@ LIBRARIES = {"libcuda.so.1": "cu", "libcudnn.so.9": "cudnn", "libnvrtc.so.13": "
 ENGINES = 3
 # From cudnn_graph.h.
 _INT64, _DESCRIPTOR, _HEURISTIC_RESULTS, _ENGINE_OF_CONFIG, _ENGINE_INDEX = 3, 15, 202, 300, 1301
-_NOT_SUPPORTED = 3000
+NOT_SUPPORTED, PART_MISSING, PARTS_DIFFER = 3000, 1008, 1002
 
 calls = []  # The names of the functions called.
-failing = set()  # The functions that fail.
+failing = {}  # The functions that fail, and their statuses.
 settings = {"cudnn": 91900, "architecture": 90}
 _text = ctypes.create_string_buffer(b"MOCK_FAILURE")
 
@@ -66,7 +66,7 @@ def _answer(name, *arguments):
     if name == "cudnnGetErrorString":
         return ctypes.addressof(_text)
     if name in failing:
-        return _NOT_SUPPORTED
+        return failing[name]
     _EFFECTS.get(name, lambda *_: None)(*arguments)
     return 0
 

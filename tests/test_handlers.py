@@ -184,7 +184,7 @@ def test_the_execute_stage_only_launches(name):
 @only_on_mocks
 def test_a_librarys_failure_names_the_problem():
     error = with_handlers("""
-        mock.failing.add("cudnnBackendExecute")
+        mock.failing["cudnnBackendExecute"] = mock.NOT_SUPPORTED
         result = outcome("convolution")
     """)
     assert re.search(r"cudnnBackendExecute: MOCK_FAILURE.*conv bfloat16 2x4x16x16 -> ", error)
@@ -213,6 +213,29 @@ def test_libraries_that_are_too_old_leave_the_work_to_xla(setting, fault):
     else:
         assert [fault in message for message in warned] == [True]
         assert (sums, ran) == ([192] * 64, 0)
+
+
+@only_on_mocks
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [("cudnnBackendFinalize", "PART_MISSING"), ("cudnnBackendExecute", "PARTS_DIFFER")],
+)
+def test_a_broken_cudnn_gives_one_warning_and_leaves_no_choice_behind(function, status, tmp_path):
+    warned, routes, entries = with_handlers(f"""
+        import warnings
+        def route(length):
+            arrays = np.ones((1, 64, length), "float32"), np.ones((64, 64, 3), "float32")
+            return jco.explain(nn.conv, *arrays)[0].route
+
+        jco.configure(cache_dir={str(tmp_path)!r})
+        mock.failing[{function!r}] = mock.{status}
+        with warnings.catch_warnings(record=True) as caught:
+            routes, entries = [route(8), route(9)], jco.cache_info().entries
+        mock.failing.clear()
+        result = [str(warning.message) for warning in caught], [*routes, route(8)], entries
+    """)
+    assert [f"cuDNN is not usable: {function}" in message for message in warned] == [True]
+    assert (routes, entries) == (["reference", "reference", "cudnn"], 0)
 
 
 @only_on_mocks

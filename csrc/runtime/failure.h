@@ -1,4 +1,4 @@
-// The one exception type, and the checks that raise it.
+// The exceptions, and the checks that raise them.
 #pragma once
 
 #include <optional>
@@ -13,23 +13,35 @@ class Failure : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-class OutOfMemory : public Failure {
+// The machine is at fault, whatever was asked of it.
+class Trouble : public Failure {
  public:
   using Failure::Failure;
+};
+
+class OutOfMemory : public Trouble {
+ public:
+  using Trouble::Trouble;
+};
+
+// A part of cuDNN is missing, or is of another version than the rest.
+class BrokenLibrary : public Trouble {
+ public:
+  using Trouble::Trouble;
 };
 
 inline void Require(bool holds, const std::string& otherwise) {
   if (!holds) throw Failure(otherwise);
 }
 
-// Runs `body`, and returns why it failed, if it did. cuDNN says "not supported" by failing; a
-// shortage of memory is no such answer, and is still raised.
+// Runs `body`, and returns why it failed, if it did. cuDNN says "not supported" by failing;
+// trouble is no such answer, and is still raised.
 template <typename Body>
 std::optional<std::string> Refusal(Body body) {
   try {
     body();
     return std::nullopt;
-  } catch (const OutOfMemory&) {
+  } catch (const Trouble&) {
     throw;
   } catch (const Failure& failure) {
     return failure.what();

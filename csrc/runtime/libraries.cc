@@ -77,6 +77,10 @@ void Check(cudnnStatus_t status, const char* call) {
   std::string message = std::string(call) + ": " + Cudnn().cudnnGetErrorString(status);
   if (*detail) message += std::string(" (") + detail + ")";
   if (status == CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED) throw OutOfMemory(message);
+  if (status == CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED ||
+      status == CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH) {
+    throw BrokenLibrary(message);
+  }
   throw Failure(message);
 }
 

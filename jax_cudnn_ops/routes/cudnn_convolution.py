@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.errors import refusable
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import FLOATS, Convolution
@@ -68,12 +68,9 @@ def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequ
         copies = 2 * sum(tensor.nbytes for tensor in problem.tensors) + 2**24
         return [{"workspace": min(copies, options.workspace_limit)}]
     attributes = _describe(problem, options, {}).attributes
-    try:
+    engines: list[extension.Engine] = []
+    with refusable():  # cuDNN may reject the graph itself.
         engines = extension.rank_engines(gpu.ordinal, attributes, options.selection == "exhaustive")
-    except OutOfMemoryError:
-        raise
-    except CudnnError:
-        return []  # cuDNN rejects the graph itself.
     if options.selection == "autotune":
         engines = _worth_timing(problem, options, engines)
     stamp = [gpu.cudnn_version, gpu.architecture]

@@ -1,13 +1,13 @@
 """Candidates that fail while a problem is chosen for: each is skipped, and reported."""
 
 import collections
-import contextlib
 import enum
+import functools
 import logging
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.errors import refusable
 from jax_cudnn_ops.ffi import Attributes, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Problem
@@ -39,15 +39,11 @@ class Faults:
             message = "jax_cudnn_ops: %s %s on %s, and is skipped: %s"
             _logger.log(level, message, name, fault, problem, cause)
 
-    @contextlib.contextmanager
-    def skipping(self, problem: Problem, settings: Attributes, fault: Fault) -> Iterator[None]:
-        """Ends the block if it fails. A shortage of memory is not the candidate's fault."""
-        try:
-            yield
-        except OutOfMemoryError:
-            raise
-        except CudnnError as error:
-            self.note(problem, settings, fault, error)
+    def skipping(
+        self, problem: Problem, settings: Attributes, fault: Fault
+    ) -> AbstractContextManager[None]:
+        """Ends the block if the candidate fails, and notes that."""
+        return refusable(functools.partial(self.note, problem, settings, fault))
 
     def appended_to(self, reason: str) -> str:
         counts = collections.Counter(self._found.values())

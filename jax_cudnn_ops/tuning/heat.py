@@ -11,7 +11,7 @@ from concurrent.futures import Future, wait
 from tqdm import tqdm
 
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import CudnnError, OutOfMemoryError
+from jax_cudnn_ops.errors import refusable
 from jax_cudnn_ops.ffi import Attributes, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Problem
@@ -231,14 +231,11 @@ class Heat:
             yield runner  # Compared with itself, it still shows what it leaves unwritten.
 
     def _agree(self, first: Runner, second: Runner) -> bool:
-        try:
+        with refusable():
             return self._bench.agree(first.plan, second.plan)
-        except OutOfMemoryError:
-            raise
-        except CudnnError:
-            for runner in (first, second):
-                self._time_again(runner)  # To report the one that failed.
-            return False
+        for runner in (first, second):
+            self._time_again(runner)  # To report the one that failed.
+        return False
 
     def _is_confirmed(self, runner: Runner, runners: Sequence[Runner]) -> bool:
         def overrule(loser: Runner) -> None:

@@ -10,9 +10,9 @@ from typing import cast
 import jax
 
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import CudnnError
+from jax_cudnn_ops.errors import BrokenLibraryError, CudnnError
 from jax_cudnn_ops.ffi import Attributes, Slicing, handler_accepts
-from jax_cudnn_ops.gpu import Gpu, local_gpu
+from jax_cudnn_ops.gpu import Gpu, local_gpu, warn_of
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
 from jax_cudnn_ops.routes.route import INDEX_LIMIT, Route
@@ -157,5 +157,8 @@ def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
         return _unsupported(gpu.fault)
     try:
         return _on_gpu(problem, variants, gpu, options)
+    except BrokenLibraryError as error:
+        # cuDNN loads its parts on demand. No choice is kept, or it would outlast the repair.
+        return _unsupported(warn_of(error))
     except CudnnError as error:
         raise type(error)(f"{error}, while choosing how to run {problem}") from error
