@@ -34,11 +34,15 @@ class Report(tuple[Row, ...]):
         return tabulate(table, headers, floatfmt=".1f", missingval="-")
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Any, platform: str) -> Iterator[tuple[Any, str]]:
+    """Each equation, beside the platform that runs it."""
     for equation in jaxpr.eqns:
-        yield equation
+        # `compute_on` is a parameter from JAX 0.11, and part of the context before.
+        place = equation.params.get("compute_type") or getattr(equation.ctx, "compute_type", None)
+        own = "cpu" if place == "device_host" else platform
+        yield equation, own
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from _equations(inner, own)
 
 
 def _together(decisions: Sequence[Decision]) -> Choice:
@@ -70,10 +74,12 @@ def _row(equation: Any, platform: str, devices: int) -> Row | None:
 
 def _devices_of(arguments: Sequence[Any]) -> set[Any]:
     """Where jit would run: with the arguments that are committed, or else on the default device."""
-    placed = [a for a in arguments if isinstance(a, jax.Array) and getattr(a, "committed", False)]
-    return {device for array in placed for device in array.sharding.device_set} or (
-        jax.numpy.zeros(()).sharding.device_set
+    arrays = (
+        a for a in arguments if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)
     )
+    with jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+        placed = [array for array in arrays if array.committed] or [jax.numpy.zeros(())]
+    return {device for array in placed for device in array.sharding.device_set}
 
 
 def _platform_of(devices: set[Any]) -> str:
@@ -86,6 +92,5 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
     """
     devices = _devices_of(jax.tree.leaves((args, kwargs)))
-    platform = _platform_of(devices)
-    equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr)
-    return Report(filter(None, (_row(equation, platform, len(devices)) for equation in equations)))
+    equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, _platform_of(devices))
+    return Report(filter(None, (_row(*found, len(devices)) for found in equations)))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from fake_gpu import FakeGpu
 from jax import lax
+from jax.experimental import compute_on
 from jax.interpreters import mlir
 from lax_arguments import random_convolution
 from support import (
@@ -318,6 +319,18 @@ def test_operands_in_host_memory_stay_with_xla():
 
     with jco.install():
         assert not calls(cuda_text(fn, X, W))
+
+
+@pytest.mark.usefixtures("on_cuda")
+def test_what_computes_on_the_host_stays_there_and_is_listed_so():
+    def layers(x, w):
+        return jax.jit(nn.max_pool, static_argnums=1)(causal(x, w), 2)
+
+    decorate = getattr(compute_on, "compute_on2", compute_on.compute_on)
+    fn = decorate(layers, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    with jco.install():
+        assert (calls(cuda_text(layers, X, W)), calls(cuda_text(fn, X, W))) == (2, 0)
+        assert [row.reason for row in jco.explain(fn, X, W)] == ["it runs on cpu, not CUDA"] * 2
 
 
 def test_a_symbolic_window_stays_with_xla():

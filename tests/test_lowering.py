@@ -118,6 +118,17 @@ def test_explain_lists_every_call_wherever_it_is():
     assert re.search(r"conv +float32 4x8x8x8 -> 4x8x4x4 window=3x3 stride=2x2", str(report))
 
 
+def test_explain_works_under_a_transfer_guard_and_inside_jit():
+    def note(x):
+        found.append([row.op for row in jco.explain(nn.relu, x)])
+
+    found, x = [], jax.device_put(X)
+    with jax.transfer_guard("disallow"):
+        note(x)
+    jax.jit(note)(x)
+    assert found == [["relu"]] * 2
+
+
 def test_an_exported_program_runs_on_either_platform():
     rng = np.random.default_rng(0)
     x, w = normal(rng, X.shape), normal(rng, W.shape)
