@@ -50,9 +50,8 @@ def _truth(value: Any) -> bool:
 
 
 def _byte_count(value: Any) -> int:
-    match = re.fullmatch(
-        r"([\d_]+\.?\d*(?:e\+?\d+)?) *(?:([kmg])(i?))?b?", str(value).strip().lower()
-    )
+    pattern = r"(\d(?:_?\d)*(?:\.\d*)?(?:e\+?\d\d?)?) *(?:([kmg])(i?))?b?"
+    match = re.fullmatch(pattern, str(value).strip().lower())
     if isinstance(value, bool | np.bool_) or not match:
         raise ValueError("a number of bytes, such as 268435456 or '256 MiB'")
     if isinstance(value, numbers.Integral):

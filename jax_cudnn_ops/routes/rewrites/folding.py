@@ -14,7 +14,7 @@ from jax import lax
 
 from jax_cudnn_ops.problem import Convolution, Sizes
 from jax_cudnn_ops.routes.mending import mending_of
-from jax_cudnn_ops.routes.reference import arithmetic
+from jax_cudnn_ops.routes.reference.arithmetic import widened
 from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Merit, Rewritten
 
 _ALIGNED_BYTES = 16
@@ -129,7 +129,7 @@ def folded(problem: Convolution, image_factors: Sizes, output_factors: Sizes) ->
         return taps.into(_resized(copies, (features, *copies.shape[1:])))
 
     def collect(wide: jax.Array) -> jax.Array:
-        copies = arithmetic.widened(taps.back(wide))
+        copies = widened(taps.back(wide))
 
         def copy_at(number: int, corner: Sequence[int]) -> jax.Array:
             axes = zip(corner, problem.span, problem.dilation)

@@ -1,12 +1,22 @@
 """Rewrites that move padding between the geometry and memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 
 from jax_cudnn_ops.problem import Convolution, Problem
-from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Margins, Merit, Rewritten, widened
+from jax_cudnn_ops.routes.rewrites.rewritten import Arrays, Merit, Rewritten
+
+Margins = Sequence[tuple[int, int]]
+
+
+def _framed(array: jax.Array, margins: Margins) -> jax.Array:
+    """Adds zeros to the ends of the spatial axes; a negative margin cuts."""
+    edges = [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in margins]
+    return lax.pad(array, jnp.zeros((), array.dtype), edges)
 
 
 def _reframed(
@@ -24,8 +34,8 @@ def _reframed(
     first, second, result = (by_place[place] for place in problem.ROLES[problem.kind])
 
     def around(run: Callable[..., Arrays], a: jax.Array, b: jax.Array) -> Arrays:
-        (value,) = run(widened(a, first), widened(b, second))
-        return [widened(value, [(-low, -high) for low, high in result])]
+        (value,) = run(_framed(a, first), _framed(b, second))
+        return [_framed(value, [(-low, -high) for low, high in result])]
 
     changed = [(old, new) for old, new in zip(problem.tensors, reframed.tensors) if old != new]
     return Rewritten(reframed, merit, sum(old.nbytes + new.nbytes for old, new in changed), around)

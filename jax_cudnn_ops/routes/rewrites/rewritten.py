@@ -5,14 +5,11 @@ import enum
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from jax_cudnn_ops.problem import Problem
 from jax_cudnn_ops.routes.mending import Mending
 
 Arrays = Sequence[jax.Array]
-Margins = Sequence[tuple[int, int]]
 
 
 class Merit(enum.IntEnum):
@@ -38,12 +35,6 @@ class Rewritten:
     def version(self) -> int:
         """As a route's."""
         return 2 if self.widens else 1
-
-
-def widened(array: jax.Array, margins: Margins) -> jax.Array:
-    """Adds zeros to the ends of the spatial axes; a negative margin cuts."""
-    edges = [(0, 0, 0)] * 2 + [(low, high, 0) for low, high in margins]
-    return lax.pad(array, jnp.zeros((), array.dtype), edges)
 
 
 def copying_all(problem: Problem) -> int:
