@@ -43,7 +43,8 @@ def assert_within_bounds(case, actual, inexact=False):
         got, wanted, magnitude, terms = results
         assert (got.shape, got.dtype) == (wanted.shape, case.cotangent.dtype)
         bound = error_bound(wanted, magnitude, got.dtype, terms, case.tf32, inexact)
-        excess = np.abs(got.astype("float64") - wanted) / bound
+        differs = got.astype("float64") != wanted  # An infinity that is matched has no error.
+        excess = np.abs(got[differs].astype("float64") - wanted[differs]) / bound[differs]
         assert np.all(excess <= 1), f"result {number} is off by {excess.max():.2f} times its bound"
         if not inexact and got.size >= FEWEST_FOR_A_NORM:
             assert_close(got, wanted, "tf32" if case.tf32 else None)

@@ -1,4 +1,4 @@
-"""Random arguments for lax's convolution."""
+"""Random arguments for lax's convolutions and pooling."""
 
 import numpy as np
 from jax import lax
@@ -60,3 +60,17 @@ def random_transposed_convolution(rng):
         "use_consistent_padding": pick(rng, False, True),
     }
     return laid_out(lhs, numbers.lhs_spec), laid_out(rhs, numbers.rhs_spec), arguments
+
+
+def random_pool(rng):
+    """A shape, and the arguments of `lax.reduce_window` that follow its operand."""
+    combine, rank = pick(rng, lax.max, lax.max, lax.add), pick(rng, 1, 2, 2, 3)
+    before, after = pick(rng, (1, 1), (2, 0), (0, 0), (3, 0), (2, 2), (0, 1))
+
+    def per_axis(filler, *choices):
+        return (*[filler] * before, *(pick(rng, *choices) for _ in range(rank)), *[filler] * after)
+
+    window = per_axis(1, 2, 3) if combine is lax.max else per_axis(1, 9 if rank == 1 else 3)
+    geometry = window, per_axis(1, 1, 2), per_axis((0, 0), (0, 0), (1, 1), (0, 2), (4, 1))
+    identity = -np.inf if combine is lax.max else 0.0
+    return per_axis(pick(rng, 2, 4), 10, 11), (identity, combine, *geometry)

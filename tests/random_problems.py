@@ -11,11 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jax import lax
-from lax_arguments import random_convolution, random_transposed_convolution
+from lax_arguments import random_convolution, random_pool, random_transposed_convolution
 from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+from jax_cudnn_ops.equations.takeover import takeover_of
 
 torch.set_num_threads(1)
 BOTH = ("auto", "cudnn")
@@ -97,12 +98,12 @@ def convolution_case(rng, ours, arrays, bilinear, precision):
     )
 
 
-def drop_in(name, random_arguments, rng):
+def drop_in(name, random_arguments, rng, caller=jco):
     *shapes, arguments = random_arguments(rng)
     dtype, precision = pick(rng, *FLOATS), pick(rng, None, "highest")
     ours, theirs = (
         functools.partial(getattr(module, name), **arguments, precision=precision)
-        for module in (jco, lax)
+        for module in (caller, lax)
     )
     arrays = [normal(rng, shape, dtype) for shape in shapes]
     return convolution_case(rng, ours, arrays, by_lax(theirs), precision)
@@ -226,7 +227,7 @@ def selecting_or_averaging(rng, ours, x, exact, is_average, terms, served_by):
     def magnitudes(cotangent, x):
         # A selected value is copied, and has no error but the one that the bound always allows.
         value, gradient = exact(np.abs(cotangent), np.abs(x) if is_average else x)
-        return value * is_average, gradient
+        return value if is_average else np.zeros_like(value), gradient
 
     cotangent = cotangent_of(rng, ours, [x])
     return Case(ours, [x], cotangent, exact, magnitudes, [terms, terms], served_by)
@@ -277,6 +278,16 @@ def adaptive_pool(name, rng):
         return pool_case(rng, name, random_image(rng, rank), (1,), ("cudnn",))
     size = pick(rng, 4, (*sizes(rng, rank - 1, None, 1, 2, 3, 15), pick(rng, 2, 3, 5, 15)))
     return pool_case(rng, name, random_image(rng, rank), (size,), ("auto",))
+
+
+def lax_pool(rng):
+    def pool(x):
+        return lax.reduce_window(x, *arguments)
+
+    shape, arguments = random_pool(rng)
+    x = np.round(2 * normal(rng, shape)).astype(jnp.dtype(pick(rng, *FLOATS)))
+    terms = math.prod(arguments[2])
+    return selecting_or_averaging(rng, pool, x, by_lax(pool), lax.add in arguments, terms, ())
 
 
 def max_unpool(rng):
@@ -370,6 +381,26 @@ FAMILIES = {
 
 def random_case(family, rng):
     return FAMILIES[family](rng)
+
+
+def case_for_install(rng):
+    """One of lax's own functions. XLA's sums are not ours to bound, so it must be left none."""
+
+    def avals(variables):
+        return [variable.aval for variable in variables]
+
+    convolutions = (FAMILIES[name] for name in ("conv_general_dilated", "lax_conv_transpose"))
+    draw = pick(rng, lax_pool, *(functools.partial(make, caller=lax) for make in convolutions))
+    while True:
+        case = draw(rng)
+        traced = jax.make_jaxpr(with_gradients(case.ours))(case.cotangent, *case.arrays)
+        takeovers = [
+            takeover_of(e.primitive.name, *map(avals, (e.invars, e.outvars)), e.params)
+            for e in traced.eqns
+        ]
+        sums = [t for t in takeovers if t and t.problem.op != "max_pool"]
+        if sums and not any(t.left or t.problem.is_empty for t in sums):
+            return case
 
 
 def problems_in(case):

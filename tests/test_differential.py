@@ -13,8 +13,8 @@ import pytest
 from differential import assert_within_bounds, check, random_options
 from jax import lax
 from lax_arguments import random_convolution
-from random_problems import FAMILIES, by_lax, convolution_case, random_case
-from support import in_float64_on_cpu, normal, pick, python, run
+from random_problems import FAMILIES, by_lax, case_for_install, convolution_case, random_case
+from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
 
 import jax_cudnn_ops as jco
 
@@ -39,8 +39,8 @@ HERE = Path(__file__).parent
 
 def pytest_generate_tests(metafunc):
     count = metafunc.config.getoption("problems")
-    if "int8_seed" in metafunc.fixturenames:
-        metafunc.parametrize("int8_seed", range(count // 20))
+    for name in {"int8_seed", "install_seed"} & set(metafunc.fixturenames):
+        metafunc.parametrize(name, range(count // 20))
     if "seed" in metafunc.fixturenames:
         seeds = {family: -(-count * share // 100) for family, share in SHARES.items()}
         cases = [(family, seed) for family in seeds for seed in range(seeds[family])]
@@ -59,6 +59,15 @@ def test_a_random_problem(family, seed):
     rng = np.random.default_rng([zlib.crc32(family.encode()), seed])
     case = random_case(family, rng)
     check(case, random_options(rng, case))
+
+
+def test_a_random_problem_under_install(install_seed, handlers):
+    rng = np.random.default_rng([3, install_seed])
+    case, selection = case_for_install(rng), pick(rng, "autotune", "heuristic")
+    step = with_gradients(case.ours)
+    assert_within_bounds(
+        case, installed(handlers, step, case.cotangent, *case.arrays, selection=selection)
+    )
 
 
 def test_int8_sums_are_exact(int8_seed):

@@ -12,7 +12,7 @@ from fake_gpu import FakeGpu
 from jax import lax
 from jax.experimental import compute_on
 from jax.interpreters import mlir
-from lax_arguments import random_convolution
+from lax_arguments import random_convolution, random_pool
 from support import (
     NHWC,
     assert_close,
@@ -20,7 +20,6 @@ from support import (
     in_float64_on_cpu,
     installed,
     normal,
-    pick,
     python,
     with_gradients,
 )
@@ -199,19 +198,12 @@ def test_any_convolution_keeps_two_orders_of_derivatives(seed, handlers):
 @pytest.mark.parametrize("seed", range(24))
 def test_any_pool_keeps_its_values_and_gradients(seed, handlers):
     rng = np.random.default_rng([7, seed])
-    combine, rank = pick(rng, lax.max, lax.max, lax.add), pick(rng, 1, 2, 2, 3)
-    before, after = pick(rng, (1, 1), (2, 0), (0, 0), (3, 0), (2, 2), (0, 1))
-
-    def per_axis(filler, *choices):
-        return (*[filler] * before, *(pick(rng, *choices) for _ in range(rank)), *[filler] * after)
-
-    window = per_axis(1, 2, 3) if combine is lax.max else per_axis(1, 9 if rank == 1 else 3)
-    geometry = window, per_axis(1, 1, 2), per_axis((0, 0), (0, 0), (1, 1), (0, 2), (4, 1))
-    x = np.round(normal(rng, per_axis(pick(rng, 2, 4), 10, 11)))  # Rounded, for ties.
-    fn = with_gradients(lambda x: pool(x, combine, *geometry))
-    dy = normal(rng, jax.eval_shape(lambda: pool(x, combine, *geometry)).shape)
+    shape, arguments = random_pool(rng)
+    x = np.round(normal(rng, shape))  # Rounded, for ties.
+    fn = with_gradients(lambda x: lax.reduce_window(x, *arguments))
+    dy = normal(rng, jax.eval_shape(lambda: lax.reduce_window(x, *arguments)).shape)
     actual = installed(
-        handlers, fn, dy, x, left=0 if combine is lax.max else None, selection="heuristic"
+        handlers, fn, dy, x, left=0 if lax.max in arguments else None, selection="heuristic"
     )
     assert_close(actual, in_float64_on_cpu(fn, dy, x))
 
