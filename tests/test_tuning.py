@@ -13,9 +13,13 @@ from support import cuda_text
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import gpu, nn
 from jax_cudnn_ops.__main__ import main
+from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops.problem import Convolution
+from jax_cudnn_ops.routes.rewrites import REWRITES
 from jax_cudnn_ops.store import Store
 from jax_cudnn_ops.tuning import cache
+from jax_cudnn_ops.tuning.variants import find_variants
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -286,6 +290,23 @@ def test_a_format_1_cache_opens(fake, empty_cache):
     fake.engines[2].time_us = 1
     assert [engine((2, 8, 8, 64), features=64), engine()] == [1, 2]
     assert jco.cache_info()[:4] == (0, 1, 1, 3)
+
+
+@pytest.mark.parametrize("kind", Convolution.ROLES)
+def test_the_first_releases_rewrites_still_combine(kind):
+    # It could store any of these that applied, in this order.
+    names = ["unfused", "trimmed", "as_forward", "in_float32", "evenly_padded", "other_layout"]
+    x, w = (jax.ShapeDtypeStruct((8, 8, n, n), "bfloat16") for n in (9, 3))
+    with jco.options(route="reference"):
+        (row,) = jco.explain(lambda x, w: nn.conv(x, w, padding=[(0, 1), (1, 4)]), x, w)
+    problem = dataclasses.replace(row.problem, kind=kind, bias=kind == "forward")
+    chains = {(): problem}
+    for name in names:
+        steps = {chain: REWRITES[name](rewritten) for chain, rewritten in chains.items()}
+        chains |= {(*chain, name): step.problem for chain, step in steps.items() if step}
+    stored = {chain for chain in chains if "trimmed" in chain}  # cuDNN takes no other.
+    assert len(stored) >= 8
+    assert stored <= {variant.rewrites for variant in find_variants(problem, Options())[0]}
 
 
 def test_compiling_does_not_use_up_the_other_engines_time(fake, monkeypatch):

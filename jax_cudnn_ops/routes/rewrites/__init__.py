@@ -10,14 +10,14 @@ __all__ = ["REWRITES", "STAGES", "Merit", "Rewrite", "Rewritten"]
 
 Rewrite = Callable[[Problem], Rewritten | None]
 
-# A choice applies at most one rewrite of each stage, in this order. It is stored by their names.
+# A choice applies at most one rewrite of each stage, in this order. It is stored by their names,
+# so rewrites that could once be combined must stay in different stages.
 STAGES: tuple[tuple[Rewrite, ...], ...] = (
     (restating.unfused,),
     (framing.trimmed,),
     (restating.as_forward,),
-    (storage.in_floats,),
+    (storage.in_floats, storage.in_float32),
     (
-        storage.in_float32,
         storage.features_last,
         widening.as_matrix_product,
         widening.space_to_depth,
