@@ -16,6 +16,7 @@ from jax_cudnn_ops.config import Options, current_options
 from jax_cudnn_ops.equations.convolution import Recipe, read_convolution
 from jax_cudnn_ops.primitives.convolution import convolve
 from jax_cudnn_ops.primitives.sharding import with_auto_axes
+from jax_cudnn_ops.primitives.staging import staged
 
 
 def conv_general_dilated(
@@ -106,11 +107,10 @@ def _rerouted(call: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array) ->
     result: Any = last.outvars[0].aval
     lhs, rhs = operands(last)
     recipe = read_convolution(jax.typeof(lhs), jax.typeof(rhs), result, **last.params)
-    run = functools.partial(_follow, recipe, current_options(), result.weak_type)
+    run = staged(_follow, recipe, current_options(), result.weak_type)
     return with_auto_axes(run, result.sharding, lhs, rhs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _follow(recipe: Recipe, options: Options, weak_type: bool, *operands: jax.Array) -> jax.Array:
     result = recipe.follow(functools.partial(convolve, recipe.problem, options), *operands)
     if not weak_type:

@@ -267,3 +267,21 @@ def test_the_tuner_and_the_handlers_work_together_and_steps_build_nothing():
     assert steps.get("cudnnBackendCreateDescriptor") == steps.get("cudnnBackendDestroyDescriptor")
     assert plans[0] >= 10
     assert plans[1] == 0
+
+
+@pytest.mark.parametrize("call", ["nn.conv(x, w)", "jco.conv_general_dilated(x, w, (1,), 'VALID')"])
+def test_an_eager_calls_plan_is_freed_after_many_other_shapes(call):
+    before, after = with_handlers(f"""
+        import gc
+
+        jco.configure(route="cudnn", selection="heuristic", strict=True)
+        w = np.ones((8, 8, 3), "float16")
+        layer = lambda x: {call}
+        layer(np.ones((1, 8, 15), "float16")).block_until_ready()
+        result = [extension.live_plan_count()]
+        for length in range(16, 16 + 1024):
+            jax.eval_shape(lambda x: layer(x), jax.ShapeDtypeStruct((1, 8, length), "float16"))
+        gc.collect()
+        result.append(extension.live_plan_count())
+    """)
+    assert (before, after) == (1, 0)

@@ -1,7 +1,6 @@
 """Takes a layer's arrays to its primitive: layout, dtype, sharding and the options in force."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +9,10 @@ import jax.numpy as jnp
 
 from jax_cudnn_ops.config import Options, current_options
 from jax_cudnn_ops.primitives.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.primitives.staging import staged
 from jax_cudnn_ops.problem import Convolution, Problem, SameShape
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _in_layout(
     body: Callable[..., Any], problem: Problem, options: Options, *arrays: jax.Array
 ) -> Any:
@@ -39,5 +38,5 @@ def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> 
         [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
     )
     out_sharding = keeping(range(x.ndim) if isinstance(problem, SameShape) else kept, *arrays)
-    run = functools.partial(_in_layout, body, problem, current_options())
+    run = staged(_in_layout, body, problem, current_options())
     return with_auto_axes(run, out_sharding, *arrays)
