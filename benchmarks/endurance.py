@@ -75,7 +75,8 @@ def training(compiler_options: dict[str, Any]) -> Callable[[int], Any]:
 def new_length(number: int) -> jax.Array:
     x, w = np.ones((1, 64, 16 + number), "float16"), np.ones((64, 64, 3), "float16")
     with jco.options(selection="heuristic"):
-        return nn.conv(x, w)
+        # Unlike jnp.asarray, device_put makes JAX keep no program of its own for the shape.
+        return nn.conv(*jax.device_put((x, w)))
 
 
 def main() -> None:
