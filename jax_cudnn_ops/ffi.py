@@ -112,7 +112,9 @@ def _abstract_eval(first: Any, *_: Any, buffers: Any, **__: Any) -> list[Any]:
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> Any:
     """Shardy's way to say that the buffers share their first axis and nothing else."""
-    factors = dict(zip("jklmnopq", (aval.shape[1] for aval in (*operands, *results))))
+    # JAX 0.10 parses sizes as int32. Rows are never split, so their true lengths do not matter.
+    lengths = (min(aval.shape[1], 2**31 - 1) for aval in (*operands, *results))
+    factors = dict(zip("jklmnopq", lengths))
     axes = [f"[i, {factor}]" for factor in factors]
     sizes = ", ".join(
         f"{name}={size}" for name, size in {"i": results[0].shape[0], **factors}.items()

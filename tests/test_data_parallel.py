@@ -74,6 +74,17 @@ def test_other_shardings_give_right_results(spec, axis_type):
     assert (len(host.slices_run) == before) == (axis_type == AxisType.Explicit)
 
 
+def test_samples_of_2_to_the_31_elements_are_shared_out_too():
+    mesh = jax.make_mesh((4,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    sharding = jax.NamedSharding(mesh, P("x"))
+    x = jax.ShapeDtypeStruct((4, 8, 2**14, 2**14), "bfloat16", sharding=sharding)
+    with host.handlers():
+        text = jax.jit(lambda x: jco.nn.avg_pool(x, 2)).lower(x).compile().as_text()
+    assert census(text)["ours"] == 1
+    assert f"bf16[1,{2**31}]" in text
+    assert "all-gather" not in text
+
+
 def test_two_processes_lower_and_run_one_program(tmp_path):
     # Each has a stopwatch that favours another engine, and a cache of its own.
     program = f"""
