@@ -5,7 +5,10 @@ overrun: every buffer is an allocation of its own, of its exact size.
 """
 
 import argparse
+import collections
 import ctypes
+import dataclasses
+import itertools
 import os
 import subprocess
 import sys
@@ -14,6 +17,7 @@ from concurrent.futures import wait
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 
 import numpy as np
+from convolution_classes import KINDS, any_direct, large_windows
 from forcing import SOME_GPU, every_candidate
 from hand_made_calls import sound_calls
 from random_problems import FAMILIES, problems_in, random_case
@@ -83,20 +87,27 @@ def tuners_kernel(name, sizes, *scalars):
     return Call("kernel", {"kernel": name, "ELEMENT": "float32", **launch})
 
 
+def problems(seeds, rng):
+    for family in FAMILIES:
+        for _ in range(seeds * (4 if family == "real_layer" else 1)):
+            yield from problems_in(random_case(family, rng))
+    # The kernels that use shared memory, which few of those problems reach.
+    for make, kind, _ in itertools.product((any_direct, large_windows), KINDS, range(3 * seeds)):
+        yield dataclasses.replace(make(rng), kind=kind)
+
+
 def own_calls(seeds):
     """For each random problem, one candidate of each kernel that could come to run it."""
     yield tuners_kernel("fill", [4000], 1000, 0, 1)
     yield tuners_kernel("compare", [4000, 4000, 16], 1000)
     yield from (call for _, call in sound_calls().values() if call.family == "kernel")
-    for number, family in enumerate(FAMILIES):
-        for seed in range(seeds * (4 if family == "real_layer" else 1)):
-            rng = np.random.default_rng([13, number, seed])
-            for problem in problems_in(random_case(family, rng)):
-                by_kernel = {}
-                for _, call in every_candidate(problem, SOME_GPU):
-                    if call.family == "kernel":
-                        by_kernel.setdefault(call.attributes["kernel"], []).append(call)
-                yield from (pick(rng, *calls) for calls in by_kernel.values())
+    rng = np.random.default_rng(13)
+    for problem in problems(seeds, rng):
+        by_kernel = {}
+        for _, call in every_candidate(problem, SOME_GPU):
+            if call.family == "kernel":
+                by_kernel.setdefault(call.attributes["kernel"], []).append(call)
+        yield from (pick(rng, *calls) for calls in by_kernel.values())
 
 
 def launch(what, seeds):
@@ -113,7 +124,8 @@ def launch(what, seeds):
     wait([start_compiling(call, device.gpu) for call in calls])
     for call in calls:
         device.launch(call)
-    print(f"{len(calls)} launches of", *sorted({call.attributes["kernel"] for call in calls}))
+    counts = collections.Counter(call.attributes["kernel"] for call in calls)
+    print(f"{len(calls)} launches:", ", ".join(f"{n} {name}" for name, n in counts.most_common()))
 
 
 def sanitized(tool, what, seeds):
