@@ -18,11 +18,11 @@ LIBRARIES = {"libcuda.so.1": "cu", "libcudnn.so.9": "cudnn", "libnvrtc.so.13": "
 ENGINES = 3
 # From cudnn_graph.h.
 _INT64, _DESCRIPTOR, _HEURISTIC_RESULTS, _ENGINE_OF_CONFIG, _ENGINE_INDEX = 3, 15, 202, 300, 1301
-NOT_SUPPORTED, PART_MISSING, PARTS_DIFFER = 3000, 1008, 1002
+NOT_SUPPORTED, PART_MISSING, PARTS_DIFFER, OUT_OF_MEMORY = 3000, 1008, 1002, 4004
 
 calls = []  # The names of the functions called.
 failing = {}  # The functions that fail, and their statuses.
-settings = {"cudnn": 91900, "architecture": 90}
+settings = {"cudnn": 91900, "architecture": 90, "free_bytes": 2**34}
 _text = ctypes.create_string_buffer(b"MOCK_FAILURE")
 
 
@@ -47,6 +47,7 @@ _EFFECTS = {
     "cuDeviceGetAttribute": _device_attribute,
     "cuEventCreate": lambda event, *_: _put(event, len(calls)),
     "cuEventElapsedTime": lambda time, *_: _put(time, 1, ctypes.c_float),
+    "cuMemGetInfo_v2": lambda free, *_: _put(free, settings["free_bytes"]),
     "cuModuleLoadData": lambda module, *_: _put(module, 1),
     "cudnnBackendGetAttribute": _get_attribute,
     "cudnnCreate": lambda handle, *_: _put(handle, 1),

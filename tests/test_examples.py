@@ -1,5 +1,6 @@
 """The examples, run as a user runs them, and the benchmark's definitions."""
 
+import ast
 import dataclasses
 import os
 import re
@@ -29,7 +30,8 @@ def test_the_unet_learns_to_denoise(tmp_path):
     assert losses[-1] < losses[0] / 2
     assert after > before + 3
     assert io.imread(tmp_path / "picture.png").shape == (296, 3 * 448, 3)
-    assert f"Routes: {{'{'cudnn' if ON_GPU else 'reference'}': 41}}" in printed
+    routes = ast.literal_eval(re.search("Routes: (.*)", printed)[1])
+    assert (sum(routes.values()), routes.get("reference", 0)) == (41, 0 if ON_GPU else 41)
 
 
 def test_pretrained_resnet_matches_pytorch(tmp_path):

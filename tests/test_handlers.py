@@ -239,6 +239,25 @@ def test_a_broken_cudnn_gives_one_warning_and_leaves_no_choice_behind(function, 
 
 
 @only_on_mocks
+@pytest.mark.parametrize(
+    ("free_bytes", "expected"),
+    [(2**34, r"reference: .*skipped: \d+ failed to run"), (2**20, "shortage: cudnnBackendExecute")],
+)
+def test_a_greedy_engine_is_skipped_and_a_true_shortage_is_raised(free_bytes, expected):
+    outcome = with_handlers(f"""
+        from jax_cudnn_ops.errors import OutOfMemoryError
+        mock.settings["free_bytes"] = {free_bytes}
+        mock.failing["cudnnBackendExecute"] = mock.OUT_OF_MEMORY
+        try:
+            (row,) = jco.explain(nn.conv, np.ones((1, 64, 8), "f4"), np.ones((64, 64, 3), "f4"))
+            result = f"{{row.route}}: {{row.reason}}"
+        except OutOfMemoryError as error:
+            result = f"shortage: {{error}}"
+    """)
+    assert re.match(expected, outcome)
+
+
+@only_on_mocks
 def test_the_tuner_and_the_handlers_work_together_and_steps_build_nothing():
     reasons, steps, plans = with_handlers("""
         import collections, gc

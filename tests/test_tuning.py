@@ -395,7 +395,7 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
         ({"image": [1, 16, 124, 1282, 722], "channels_last": 1}, 1, 91400, 90, False),
         ({"image": [1, 8, 4, 4, 4], "dtype": "float16"}, 47, 91900, 90, True),
         ({"image": [1, 8, 4, 4, 4]}, 47, 91900, 90, False),
-        ({"dtype": "float16"}, 47, 91900, 90, False),
+        ({"dtype": "float16"}, 47, 91900, 90, True),
     ],
 )
 def test_the_block_list_is_scoped(change, number, version, architecture, blocked):

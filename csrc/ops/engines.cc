@@ -72,8 +72,7 @@ bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, in
   // It turns a result of -inf into 0, which would hide an overflow from loss scaling.
   const bool hides_overflow = version / 100 == 919 && architecture == 90 && engine == 47 &&
                               attributes.Text("kind") == "forward" &&
-                              attributes.Text("dtype") == "float16" &&
-                              attributes.List("image").size() == 5;
+                              attributes.Text("dtype") == "float16";
   // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
   // 16 bits are where byte offsets outgrow an int.
   const Integers image = attributes.List("image");

@@ -38,6 +38,7 @@ struct DriverApi {
   JCO_SYMBOL(cuGraphUpload);
   JCO_SYMBOL(cuInit);
   JCO_SYMBOL(cuLaunchKernel);
+  JCO_SYMBOL(cuMemGetInfo);
   JCO_SYMBOL(cuMemcpyDtoH);
   JCO_SYMBOL(cuModuleGetFunction);
   JCO_SYMBOL(cuModuleLoadData);

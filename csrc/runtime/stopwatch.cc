@@ -5,6 +5,9 @@
 namespace jco {
 namespace {
 
+// Where a launch finds this much too little, its engine is at fault and not the machine.
+constexpr size_t kAmpleBytes = size_t{1} << 30;
+
 // Kept for good, because a cuDNN handle remembers the last stream it was given.
 CUstream TimingStream(Device& device) {
   static auto& mutex = *new std::mutex;
@@ -43,11 +46,7 @@ OwnedByDriver<CUgraphExec> Capture(CUstream stream, Plan& plan, Buffers buffers,
   return {executable, Driver().cuGraphExecDestroy};
 }
 
-}  // namespace
-
-std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int launches,
-                             int rounds) {
-  ActiveDevice active(plan.device());
+std::vector<double> Times(Plan& plan, Buffers buffers, void* workspace, int launches, int rounds) {
   CUstream stream = TimingStream(plan.device());
   const auto graph = Capture(stream, plan, buffers, workspace, launches);
   JCO_DRIVER(cuGraphUpload, graph.get(), stream);
@@ -67,6 +66,22 @@ std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int l
     times.push_back(1000.0 * milliseconds / launches);
   }
   return times;
+}
+
+}  // namespace
+
+std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int launches,
+                             int rounds) {
+  ActiveDevice active(plan.device());
+  try {
+    return Times(plan, buffers, workspace, launches, rounds);
+  } catch (const OutOfMemory& shortage) {
+    size_t free, total;
+    JCO_DRIVER(cuMemGetInfo, &free, &total);
+    if (free < kAmpleBytes) throw;
+    throw Failure(std::string(shortage.what()) + ", with " + std::to_string(free >> 20) +
+                  " MiB free");
+  }
 }
 
 std::vector<double> ReadDoubles(Device& device, uintptr_t address, size_t count) {
