@@ -73,10 +73,13 @@ def training(compiler_options: dict[str, Any]) -> Callable[[int], Any]:
 
 
 def new_length(number: int) -> jax.Array:
-    x, w = np.ones((1, 64, 16 + number), "float16"), np.ones((64, 64, 3), "float16")
+    # In cuDNN's own layout, which leaves XLA no copies to compile.
+    x, w = np.ones((1, 16 + number, 64), "float16"), np.ones((64, 3, 64), "float16")
+    layout = ("NWC", "OWI", "NWC")
     with jco.options(selection="heuristic"):
         # Unlike jnp.asarray, device_put makes JAX keep no program of its own for the shape.
-        return nn.conv(*jax.device_put((x, w)))
+        arrays = jax.device_put((x, w))
+        return jco.conv_general_dilated(*arrays, (1,), "VALID", dimension_numbers=layout)
 
 
 def main() -> None:

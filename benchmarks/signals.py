@@ -19,8 +19,8 @@ import jax_cudnn_ops as jco
 
 _MOST_SLOWDOWN = 1.02
 _TOLERANCE = 1e-4  # Of the largest result.
-_BURSTS = 7
-_SECONDS_A_BURST = 0.05
+_BURSTS = 21
+_SECONDS_A_BURST = 0.02
 
 _directly = functools.partial(signal.convolve, mode="same", method="direct")
 _patches = functools.partial(
@@ -43,14 +43,19 @@ def compared(name: str) -> list[Any]:
     function, shapes = FUNCTIONS[name]
     rng = np.random.default_rng(0)
     arrays = jax.device_put([rng.standard_normal(shape, "float32") for shape in shapes])
-    texts, results, times = [], [], []
+    texts, steps = [], []
     for scope in (contextlib.nullcontext, jco.install):
         with scope():
             lowered = jax.jit(function).lower(*arrays)
-        step = functools.partial(lowered.compile(), *arrays)
         texts.append(lowered.as_text())
-        results.append(np.asarray(step()))
-        times.append(1e6 * seconds_a_call(step, jax.block_until_ready, _BURSTS, _SECONDS_A_BURST))
+        steps.append(functools.partial(lowered.compile(), *arrays))
+    results = [np.asarray(step()) for step in steps]
+    # The short calls take what the host needs to dispatch them, which drifts. So they take turns.
+    turns = [
+        [seconds_a_call(step, jax.block_until_ready, 1, _SECONDS_A_BURST) for step in steps]
+        for _ in range(_BURSTS)
+    ]
+    times = 1e6 * np.median(turns, axis=0)
     most = _TOLERANCE * np.abs(results[0]).max()
     np.testing.assert_allclose(results[1], results[0], rtol=0, atol=most, err_msg=name)
     if texts[0] == texts[1]:
