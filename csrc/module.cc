@@ -8,6 +8,7 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "ops/block_list.h"
 #include "ops/compiler.h"
 #include "ops/engines.h"
 #include "ops/plans.h"
@@ -110,7 +111,8 @@ void BindTuning(nb::module_& module) {
       },
       WithoutGil());
   module.def("is_blocked", [](Values values, int64_t engine, int64_t version, int architecture) {
-    return IsBlocked(Attributes(std::move(values)), engine, version, architecture);
+    const Attributes attributes(std::move(values));
+    return IsBlocked(attributes, {engine, {}, attributes.Flag("compiles")}, version, architecture);
   });
 
   nb::class_<Plan>(module, "Plan")

@@ -160,6 +160,33 @@ def test_the_first_releases_calls_pass_the_checks():
     assert families == set(extension.handlers())
 
 
+def test_a_stored_program_never_runs_an_engine_that_is_known_to_be_wrong():
+    alone, among_others = with_handlers("""
+        from jax_cudnn_ops.gpu import local_gpu
+        from jax_cudnn_ops.primitives import core
+        from jax_cudnn_ops.tuning.choice import Choice
+
+        stamp = [local_gpu().cudnn_version, local_gpu().architecture]
+        stored = {"engine": 1, "knobs": [], "compiles": 0, "stamp": stamp, "workspace": 2**20}
+        core.choose = lambda *_: Choice("cudnn", "", (), stored)
+
+        def gradient(deterministic):
+            # In f64, cuDNN has no other deterministic engine for it.
+            mock.ENGINES = 0 if deterministic else 3
+            loss = lambda w, x: nn.conv(x, w, padding=[(2, 0)]).sum()
+            try:
+                with jax.enable_x64(True), jco.options(deterministic=deterministic):
+                    arrays = np.ones((8, 8, 3)), np.ones((2, 8, 16))
+                    return jax.jit(jax.grad(loss))(*arrays)[0, 0].tolist()
+            except jax.errors.JaxRuntimeError as error:
+                return str(error)
+
+        result = gradient(True), gradient(False)
+    """)
+    assert "the one that it names gives wrong results" in alone
+    assert among_others == [28, 30, 32] if ON_GPU else isinstance(among_others, list)
+
+
 def test_the_stub_names_what_the_extension_has():
     stub = (Path(jco.__file__).parent / "_extension.pyi").read_text()
     public = {name for name in dir(extension) if not name.startswith("_")}

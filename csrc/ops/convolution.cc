@@ -1,4 +1,5 @@
 // Forward, input-gradient and kernel-gradient convolution on cuDNN's graph API.
+#include "ops/block_list.h"
 #include "ops/engines.h"
 #include "ops/plans.h"
 #include "runtime/code_cache.h"
@@ -17,10 +18,14 @@ Descriptor Build(Device& device, const ConvolutionGraph& graph, const Engine& en
       .Finalize();
 }
 
+Engine NamedEngine(const Attributes& attributes) {
+  return {attributes.Integer("engine"), attributes.List("knobs"), attributes.Flag("compiles")};
+}
+
 // Engines that compile take up to a second over it, so their plans are kept, code and all.
 Descriptor BuildNamed(Device& device, const ConvolutionGraph& graph, const Attributes& attributes) {
-  const Engine engine{attributes.Integer("engine"), attributes.List("knobs")};
-  if (!attributes.Flag("compiles")) return Build(device, graph, engine);
+  const Engine engine = NamedEngine(attributes);
+  if (!engine.compiles_at_run_time) return Build(device, graph, engine);
 
   constexpr auto kSerialised = CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION;
   const std::string key = ConvolutionKey(attributes);
@@ -104,14 +109,20 @@ std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attribut
   // Engine ids and knobs mean nothing on another cuDNN version or GPU architecture.
   const Integers stamp{Narrow<int64_t>(Cudnn().cudnnGetVersion()), device.architecture()};
   const bool is_known = attributes.List("stamp") == stamp;
-  const bool is_blocked = is_known && IsBlocked(attributes, attributes.Integer("engine"), stamp[0],
-                                                device.architecture());
+  const auto is_listed = [&](auto list) {
+    return is_known && list(attributes, NamedEngine(attributes), stamp[0], device.architecture());
+  };
+  const bool is_blocked = is_listed(IsBlocked);
   if (is_known && !is_blocked && fits(named)) return plan;
   for (const Engine& engine : RankEngines(device, graph, attributes, false)) {
     if (fits([&] { return Build(device, graph, engine); })) return plan;
   }
-  // A program that was stored before its engine was blocked must still run.
-  if (is_blocked && fits(named)) return plan;
+  // A program that was stored before its engine was blocked must still run, unless it was wrong.
+  if (is_listed(IsUnusable)) {
+    refusal = "the one that it names gives wrong results";
+  } else if (is_blocked && fits(named)) {
+    return plan;
+  }
   throw Failure("no cuDNN engine runs within the " + std::to_string(declared) +
                 " bytes of workspace that the program declares (" + *refusal +
                 "); lower it again on this machine");

@@ -1,9 +1,8 @@
 #include "ops/engines.h"
 
-#include <algorithm>
 #include <set>
 
-#include "runtime/signature.h"
+#include "ops/block_list.h"
 
 namespace jco {
 namespace {
@@ -66,23 +65,6 @@ std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeu
 
 }  // namespace
 
-bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, int architecture) {
-  const bool unrepeatable =
-      version == 92301 && architecture == 86 && attributes.Text("kind") == "forward" && engine == 5;
-  // It turns a result of -inf into 0, which would hide an overflow from loss scaling.
-  const bool hides_overflow = version / 100 == 919 && architecture == 90 && engine == 47 &&
-                              attributes.Text("kind") == "forward" &&
-                              attributes.Text("dtype") == "float16";
-  // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
-  // 16 bits are where byte offsets outgrow an int.
-  const Integers image = attributes.List("image");
-  const bool large_volume =
-      version >= 90800 && version < 91500 && image.size() == 5 &&
-      !attributes.Flag("channels_last") &&
-      std::max(Product(image), Product(attributes.List("output"))) >= int64_t{1} << 30;
-  return unrepeatable || hides_overflow || large_volume;
-}
-
 std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
                                 const Attributes& attributes, bool exhaustive) {
   const auto version = Narrow<int64_t>(Cudnn().cudnnGetVersion());
@@ -100,14 +82,15 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
     const bool sums_exactly =
         attributes.Text("dtype") != "int8" ||
         (version >= 91900 && compiles && numerics.contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    const Engine candidate{id, knobs, compiles};
     if (!seen.emplace(id, knobs).second || !sums_exactly || !IsAdmissible(numerics, attributes) ||
-        IsBlocked(attributes, id, version, device.architecture())) {
+        IsBlocked(attributes, candidate, version, device.architecture())) {
       return;
     }
     // cuDNN ranks input gradients by atomic adds first, and they are up to 17 times slower.
     const bool scatters = attributes.Text("kind") == "input_gradient" &&
                           numerics.contains(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
-    (scatters ? demoted : engines).push_back({id, knobs, compiles});
+    (scatters ? demoted : engines).push_back(candidate);
   };
 
   std::vector modes{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};

@@ -17,7 +17,4 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
 
 Descriptor Configure(const ConvolutionGraph& graph, const Engine& engine);
 
-// Whether this engine is known to misbehave on this problem, cuDNN version and GPU.
-bool IsBlocked(const Attributes& attributes, int64_t engine, int64_t version, int architecture);
-
 }  // namespace jco
