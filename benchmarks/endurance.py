@@ -78,8 +78,8 @@ def new_length(number: int) -> jax.Array:
     layout = ("NWC", "OWI", "NWC")
     with jco.options(selection="heuristic"):
         # Unlike jnp.asarray, device_put makes JAX keep no program of its own for the shape.
-        arrays = jax.device_put((x, w))
-        return jco.conv_general_dilated(*arrays, (1,), "VALID", dimension_numbers=layout)
+        lhs, rhs = jax.device_put((x, w))
+        return jco.conv_general_dilated(lhs, rhs, (1,), "VALID", dimension_numbers=layout)
 
 
 def main() -> None:

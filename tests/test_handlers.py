@@ -170,21 +170,23 @@ def test_a_stored_program_never_runs_an_engine_that_is_known_to_be_wrong():
         stored = {"engine": 1, "knobs": [], "compiles": 0, "stamp": stamp, "workspace": 2**20}
         core.choose = lambda *_: Choice("cudnn", "", (), stored)
 
-        def gradient(deterministic):
-            # In f64, cuDNN has no other deterministic engine for it.
-            mock.ENGINES = 0 if deterministic else 3
+        def gradient(other_engines):
+            mock.ENGINES = other_engines
             loss = lambda w, x: nn.conv(x, w, padding=[(2, 0)]).sum()
             try:
-                with jax.enable_x64(True), jco.options(deterministic=deterministic):
+                with jax.enable_x64(True), jco.options(deterministic=True):
                     arrays = np.ones((8, 8, 3)), np.ones((2, 8, 16))
                     return jax.jit(jax.grad(loss))(*arrays)[0, 0].tolist()
             except jax.errors.JaxRuntimeError as error:
                 return str(error)
 
-        result = gradient(True), gradient(False)
+        result = gradient(0), gradient(3)
     """)
-    assert "the one that it names gives wrong results" in alone
-    assert among_others == [28, 30, 32] if ON_GPU else isinstance(among_others, list)
+    if ON_GPU:  # The real cuDNN always has another.
+        assert alone == among_others == [28, 30, 32]
+    else:
+        assert "the one that it names gives wrong results" in alone
+        assert isinstance(among_others, list), among_others
 
 
 def test_the_stub_names_what_the_extension_has():

@@ -63,9 +63,6 @@ def _describe(problem: Convolution, options: Options, settings: Attributes) -> C
 def _candidates(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     if gpu is None and problem.dtype == "int8":
         return []  # Many int8 problems have no exact engine, and only a GPU can tell which.
-    is_uneven_sum = problem.kind == "kernel_gradient" and problem.low != problem.high
-    if gpu is None and is_uneven_sum and options.deterministic:
-        return []  # The only deterministic engines that always take it are blocked.
     if gpu is None:
         # The handler will pick an engine. This is room for one that copies every tensor.
         copies = 2 * sum(tensor.nbytes for tensor in problem.tensors) + 2**24
