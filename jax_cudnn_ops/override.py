@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,7 @@ from jax_cudnn_ops.equations.takeover import Takeover, takeover_of
 from jax_cudnn_ops.primitives.core import Decision, decide, device_count, lower
 from jax_cudnn_ops.primitives.sharding import with_auto_axes
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.selection import anticipate
+from jax_cudnn_ops.tuning.foresight import expect
 
 _PLATFORM = "cuda"
 
@@ -42,8 +42,6 @@ def _rerouted(primitive: Any, lax_rule: compat.Rule) -> compat.Rule:
     def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
         takeover = takeover_of(primitive.name, ctx.avals_in, ctx.avals_out, params)
         assert takeover
-        for problem in takeover.likely_next:
-            anticipate(problem, current_options(), device_count(ctx))
         decisions = decisions_for(takeover, device_count(ctx))
         if isinstance(decisions, Choice):
             return lax_rule(ctx, *operands, **params)
@@ -52,6 +50,15 @@ def _rerouted(primitive: Any, lax_rule: compat.Rule) -> compat.Rule:
         return lower(ctx, lambda *arrays: [with_auto_axes(run, sharding, *arrays)], *operands)
 
     return rule
+
+
+def _expect_traced(
+    name: str, operands: Sequence[Any], result: Any, params: Mapping[str, Any]
+) -> None:
+    takeover = takeover_of(name, operands, [result], params)
+    if takeover and not takeover.left:
+        for problem in takeover.calls:
+            expect(problem, current_options())
 
 
 def install() -> contextlib.AbstractContextManager[Any]:
@@ -64,7 +71,7 @@ def install() -> contextlib.AbstractContextManager[Any]:
     scope = contextlib.ExitStack()
     with _lock:
         if _undo is None:
-            _undo = compat.wrap_lax_rules(_PLATFORM, _rerouted)
+            _undo = compat.wrap_lax_rules(_PLATFORM, _rerouted, _expect_traced)
             _in_force.set_global(True)
             scope.callback(uninstall)
     return scope

@@ -359,16 +359,6 @@ def test_explain_lists_every_pass_with_its_route_and_time(monkeypatch):
     assert sorted(rows, key=str) == sorted(ours + left, key=str)
 
 
-@pytest.mark.usefixtures("empty_cache")
-@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
-def test_a_maximums_gradient_starts_to_compile_with_its_forward_pass(selection, monkeypatch):
-    fake = FakeGpu(monkeypatch)
-    with jco.install(), jco.options(selection=selection):
-        assert not calls(cuda_text(pool, X))
-    begun = {call.attributes["problem"].split()[0] for call in fake.compiled}
-    assert begun == ({"max_pool_argmax", "max_pool_gradient"} if selection == "autotune" else set())
-
-
 @pytest.mark.usefixtures("on_cuda")
 def test_explain_lists_a_pools_passes():
     def passes(x):

@@ -37,8 +37,6 @@ class Takeover:
     calls: Sequence[Problem]
     # around(runs, *operands), with a function to run each of `calls`.
     around: Callable[..., jax.Array]
-    # What its gradient would run. That is lowered much later, so its kernels can compile meanwhile.
-    likely_next: Sequence[Problem] = ()
 
 
 def _copies_patches(problem: Convolution) -> bool:
@@ -130,11 +128,8 @@ def _pooling(
             (value,) = runs[1](*taps, as_planes(problem, arrays[0], problem.output))
         return as_given(problem, value, result.shape)
 
-    left, gradient = _why_pooling_stays(problem, params), replace(forward, kind="gradient")
-    if kind == "gradient":
-        return Takeover(problem, left, [first, gradient], around)
-    foreseen = mode == "max" and not (problem.is_symbolic or _why_pooling_stays(gradient, params))
-    return Takeover(problem, left, [first], around, [first, gradient] if foreseen else ())
+    calls = [first, problem] if kind == "gradient" else [first]
+    return Takeover(problem, _why_pooling_stays(problem, params), calls, around)
 
 
 def takeover_of(

@@ -24,6 +24,7 @@ from jax_cudnn_ops.problem import Convolution
 from jax_cudnn_ops.routes.reference.arithmetic import widened
 from jax_cudnn_ops.routes.reference.convolution import apply_epilogue
 from jax_cudnn_ops.routes.reference.same_shape import activation_derivative
+from jax_cudnn_ops.tuning.foresight import expect
 
 _IMAGE, _FILTER, _OUTPUT = range(3)
 _KIND_COMPUTING = {roles[2]: kind for kind, roles in Convolution.ROLES.items()}
@@ -46,7 +47,9 @@ def _transpose(
     known = dict(zip(roles, (*operands, cotangent)))
     kind = _KIND_COMPUTING[roles[operand]]
     arrays = (known[role].astype(problem.dtype) for role in problem.ROLES[kind][:2])
-    return convolve(replace(problem, kind=kind, result_dtype=problem.dtype), options, *arrays)
+    transposed = replace(problem, kind=kind, result_dtype=problem.dtype)
+    expect(transposed, options)
+    return convolve(transposed, options, *arrays)
 
 
 def _batch(

@@ -76,7 +76,9 @@ class Bench:
         tensors = [*problem.operands, *problem.results, *problem.results, Tensor((2,), "float64")]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._memory = _allocate(gpu, sum(sizes))
-        self._workspace = _Memory(None, 0, 0)
+        # What rounding left over often saves a second allocation.
+        spare = self._memory.size - sum(sizes)
+        self._workspace = _Memory(None, self._memory.address + sum(sizes), spare)
         *addresses, self._extremes = (
             self._memory.address + sum(sizes[:i]) for i in range(len(sizes))
         )

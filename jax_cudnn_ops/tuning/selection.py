@@ -27,6 +27,7 @@ from jax_cudnn_ops.tuning.variants import Variant, find_variants
 from jax_cudnn_ops.tuning.vetting import vetted
 
 _MOST_PIECES = 2**16  # Each is a launch.
+_LIKELY_VARIANTS = 2  # Later ones are often ruled out by the times of these.
 
 
 def slicing_for(problem: Problem, devices: int) -> Slicing:
@@ -125,17 +126,17 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
 def anticipate(problem: Problem, options: Options, devices: int) -> None:
     """Starts to compile the kernels that choosing for `problem` would have to wait for."""
     options = effective_options(problem, options)
-    if options.selection == "heuristic" or problem.scattered or left_to_xla(problem, options):
+    is_raced = options.selection != "heuristic" and not (problem.is_symbolic or problem.scattered)
+    if not is_raced or left_to_xla(problem, options):
         return
     problem = slicing_for(problem, devices).one_slice(problem)
     (variants, _), gpu = find_variants(problem, options), local_gpu()
-    if (
-        variants
-        and gpu
-        and not gpu.fault
-        and not is_stored(problem, options, gpu, _version(variants))
-    ):
-        compile_entries(variants[0], entries_of(variants[0], gpu, options), gpu, options)
+    for variant in variants[:_LIKELY_VARIANTS]:
+        ours = variant._replace(routes=[route for route in variant.routes if route.name != "cudnn"])
+        if ours.routes and gpu and not gpu.fault:
+            if not is_stored(problem, options, gpu, _version(variants)):
+                compile_entries(ours, entries_of(ours, gpu, options), gpu, options)
+            return
 
 
 def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
