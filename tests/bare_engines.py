@@ -48,18 +48,18 @@ def exact_result(problem, operands):
         return result.astype(jnp.dtype(problem.dtype)).astype("float64")
 
 
-def plans(problem, rng, most_compiled=2):
-    """A plan for each engine that builds, with one of the sets of knobs proposed for it."""
+def plans(problem, rng, most_compiled=2, options=OPTIONS):
+    """Settings and a plan for each engine that builds, with one of its proposed sets of knobs."""
     by_engine = {}
-    for settings in ROUTE.candidates(problem, OPTIONS, local_gpu()):
+    for settings in ROUTE.candidates(problem, options, local_gpu()):
         by_engine.setdefault(settings["engine"], []).append(settings)
     for choices in by_engine.values():
         settings = pick(rng, *choices)
         most_compiled -= settings["compiles"]
         if settings["compiles"] and most_compiled < 0:
             continue
-        if plan := try_plan(ROUTE, problem, settings, local_gpu(), OPTIONS, Faults()):
-            yield settings["engine"], plan
+        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):
+            yield settings, plan
 
 
 def launch(problem, plan, operands):

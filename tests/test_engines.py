@@ -41,7 +41,7 @@ def convolution(kind, dtype, image, output, window, low, stride=1, width=4, **mo
 
 
 SIGNAL = (128,), (125,), (4,), (0,)
-# Where engines that are now blocked went wrong.
+# Where blocked engines go wrong.
 KNOWN = [
     convolution("kernel_gradient", "float32", (128,), (128,), (3,), (2,)),
     convolution("kernel_gradient", "float64", (8, 8), (4, 4), (3, 3), (0, 0), stride=2),
@@ -50,6 +50,9 @@ KNOWN = [
     convolution("kernel_gradient", "float32", (13, 24), (12, 22), (3, 3), (1, 0), width=16),
     *(convolution(kind, "float32", *SIGNAL) for kind in Convolution.ROLES),
     convolution("forward", "float32", *SIGNAL, bias=True, activation="relu"),
+    # cuDNN's heuristic mode B crashes on these.
+    convolution("kernel_gradient", "float32", (10, 1), (10, 1), (1, 2), (0, 0), width=32),
+    convolution("kernel_gradient", "bfloat16", (3, 1), (5, 1), (3, 2), (2, 0), width=32),
 ]
 
 
@@ -61,8 +64,8 @@ def assert_every_engine_is_exact(problem, rng):
     cases = [(operands, exact_result(problem, operands)) for operands in (small, huge)]
     close = functools.partial(np.allclose, rtol=0, atol=BIAS_ERROR * problem.bias)
     is_right = {
-        engine: [close(launch(problem, plan, operands), wanted) for operands, wanted in cases]
-        for engine, plan in plans(problem, rng)
+        settings["engine"]: [close(launch(problem, plan, given), wanted) for given, wanted in cases]
+        for settings, plan in plans(problem, rng)
     }
     assert is_right
     assert not {engine: right for engine, right in is_right.items() if not all(right)}, problem

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from bare_engines import plans
 from forcing import in_every_way
 from jax import lax
 from support import (
@@ -25,11 +27,8 @@ from support import (
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.gpu import local_gpu
 from jax_cudnn_ops.primitives import core
-from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.faults import Faults, try_plan
 
 # "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])
@@ -170,12 +169,10 @@ def test_relu_keeps_nan_after_each_route_and_rewrite(groups, window):
 def with_each_engine(monkeypatch, layer, *arrays):
     """Yields each engine's number, while cuDNN runs `layer` with that engine."""
     problem, options = jco.explain(layer, *arrays)[0].problem, Options(selection="exhaustive")
-    engines = {s["engine"]: s for s in reversed(ROUTE.candidates(problem, options, local_gpu()))}
-    for number, settings in engines.items():
-        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):
-            choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
-            monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
-            yield number
+    for settings, plan in plans(problem, np.random.default_rng(0), math.inf, options):
+        choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
+        monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
+        yield settings["engine"]
 
 
 @pytest.mark.gpu

@@ -93,9 +93,8 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
     (scatters ? demoted : engines).push_back(candidate);
   };
 
-  std::vector modes{CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK};
-  if (exhaustive) modes.push_back(CUDNN_HEUR_MODE_B);
-  for (cudnnBackendHeurMode_t mode : modes) {
+  // Never mode B: on 9.19 it crashes on some kernel gradients of images narrower than the window.
+  for (cudnnBackendHeurMode_t mode : {CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK}) {
     for (const Descriptor& proposal : Proposals(graph, mode)) {
       Refusal([&] {
         consider(proposal.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)
