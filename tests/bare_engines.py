@@ -55,10 +55,10 @@ def plans(problem, rng, most_compiled=2, options=OPTIONS):
         by_engine.setdefault(settings["engine"], []).append(settings)
     for choices in by_engine.values():
         settings = pick(rng, *choices)
-        most_compiled -= settings["compiles"]
-        if settings["compiles"] and most_compiled < 0:
+        if settings["compiles"] > most_compiled:
             continue
         if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):
+            most_compiled -= settings["compiles"]
             yield settings, plan
 
 

@@ -1,6 +1,8 @@
 """Each engine that we admit must be right by itself: the heuristic choice has no witness."""
 
+import dataclasses
 import functools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -56,7 +58,7 @@ KNOWN = [
 ]
 
 
-def assert_every_engine_is_exact(problem, rng):
+def assert_every_engine_is_exact(problem, rng, most_compiled=math.inf):
     # Small integers add up exactly in any order, and under no transform.
     small = [rng.integers(-2, 3, t.shape).astype(jnp.dtype(t.dtype)) for t in problem.operands]
     values = HUGE[problem.dtype], pick(rng, -1, -1, 1) * HUGE[problem.dtype], 0, 0
@@ -65,7 +67,7 @@ def assert_every_engine_is_exact(problem, rng):
     close = functools.partial(np.allclose, rtol=0, atol=BIAS_ERROR * problem.bias)
     is_right = {
         settings["engine"]: [close(launch(problem, plan, given), wanted) for given, wanted in cases]
-        for settings, plan in plans(problem, rng)
+        for settings, plan in plans(problem, rng, most_compiled)
     }
     assert is_right
     assert not {engine: right for engine, right in is_right.items() if not all(right)}, problem
@@ -78,10 +80,24 @@ def test_every_engine_on_a_known_trap(problem):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("kind", Convolution.ROLES)
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("dilation", [2, 64, 512])
+@pytest.mark.parametrize("image", [(4000,), (24, 600)], ids=["signal", "image"])
+def test_every_engine_on_a_long_dilation(image, dilation, is_causal, kind):
+    rank = len(image)
+    dilations = (2, dilation)[-rank:]
+    low = dilations if is_causal else tuple(n // 2 for n in dilations)
+    plain = convolution(kind, "bfloat16", image, image, (2,) * rank, low, width=64)
+    problem = dataclasses.replace(plain, dilation=dilations, channels_last=True)
+    assert_every_engine_is_exact(problem, np.random.default_rng(0))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(100))
 def test_every_engine_on_a_random_problem(seed):
     rng = np.random.default_rng([14, seed])
-    assert_every_engine_is_exact(random_problem(rng), rng)
+    assert_every_engine_is_exact(random_problem(rng), rng, most_compiled=2)
 
 
 @pytest.mark.parametrize("gpu_at_hand", [True, False] if ON_GPU else [False])

@@ -206,6 +206,14 @@ def test_no_engine_hides_a_float16_overflow(rank, channels_last, monkeypatch):
     assert [engine for engine in kept if not kept[engine]] == []
 
 
+@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
+def test_a_causal_layer_with_a_long_dilation(selection, caplog):
+    layer = {"rhs_dilation": (64,), "dimension_numbers": NWC}
+    with jco.options(selection=selection):
+        check("cudnn", (2, 16000, 128), (2, 128, 256), (1,), [(64, 0)], "bfloat16", **layer)
+    assert "wrong answer" not in caplog.text
+
+
 def test_empty_operands():
     assert nn.conv(np.ones((0, 3, 3, 3)), np.ones((5, 3, 3, 3))).shape == (0, 5, 1, 1)
     padded = nn.conv(np.ones((2, 32, 0, 5)), np.ones((5, 32, 2, 2)), padding=1)

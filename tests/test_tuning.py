@@ -382,6 +382,9 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
         assert gpu._start_cudnn(fake.gpu).fault
 
 
+CAUSAL = {"kind": "input_gradient", "dilation": [1, 64], "low": [0, 64], "high": [0, 0]}
+
+
 @pytest.mark.parametrize(
     ("change", "number", "version", "architecture", "blocked"),
     [
@@ -416,6 +419,12 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
         ({"kind": "kernel_gradient", "compiles": 1}, 70, 91900, 90, False),
         ({"kind": "kernel_gradient", "output": [1, 1, 8, 7], "compiles": 1}, 99, 92300, 90, True),
         ({"kind": "kernel_gradient", "output": [1, 1, 8, 7]}, 70, 92300, 90, False),
+        (CAUSAL, 78, 91900, 90, True),
+        (CAUSAL, 57, 91900, 90, False),
+        (CAUSAL | {"compiles": 1}, 99, 92300, 80, True),
+        (CAUSAL | {"compiles": 1, "high": [0, 64]}, 78, 91900, 90, False),
+        (CAUSAL | {"compiles": 1, "dilation": [1, 1]}, 78, 91900, 90, False),
+        (CAUSAL | {"compiles": 1, "kind": "forward"}, 78, 91900, 90, False),
     ],
 )
 def test_the_block_list_is_scoped(change, number, version, architecture, blocked):

@@ -34,6 +34,14 @@ bool HasRaggedCotangent(const Attributes& attributes) {
          Product(attributes.List("output")) % elements_in_128_bytes != 0;
 }
 
+// On 9.19 and an H100, engine 78 disagrees with the others on a causal layer with dilation 64.
+bool IsUnevenDilatedInputGradient(const Attributes& attributes) {
+  const bool is_dilated =
+      std::ranges::any_of(attributes.List("dilation"), [](int64_t n) { return n > 1; });
+  return Is(attributes, "input_gradient") && is_dilated &&
+         attributes.List("low") != attributes.List("high");
+}
+
 // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
 // 16 bits are where byte offsets outgrow an int.
 bool IsTooLargeVolume(const Attributes& attributes, int64_t version) {
@@ -47,9 +55,11 @@ bool IsTooLargeVolume(const Attributes& attributes, int64_t version) {
 
 bool IsUnusable(const Attributes& attributes, const Engine& engine, int64_t version,
                 int architecture) {
-  const bool misplaces = version / 100 == 919 && architecture == 90 && engine.id == 70 &&
-                         Is(attributes, "kernel_gradient") && HasRaggedCotangent(attributes);
-  return misplaces || MisreadsUnevenPadding(attributes, engine.id) ||
+  const bool misplaces =
+      engine.id == 70 && Is(attributes, "kernel_gradient") && HasRaggedCotangent(attributes);
+  const bool misreads = engine.id == 78 && IsUnevenDilatedInputGradient(attributes);
+  const bool is_surveyed = version / 100 == 919 && architecture == 90;
+  return (is_surveyed && (misplaces || misreads)) || MisreadsUnevenPadding(attributes, engine.id) ||
          IsTooLargeVolume(attributes, version);
 }
 
@@ -62,9 +72,10 @@ bool IsBlocked(const Attributes& attributes, const Engine& engine, int64_t versi
                               Is(attributes, "forward") && attributes.Text("dtype") == "float16";
   const bool inexact =
       !attributes.Flag("allow_inexact") && IsUnmarkedTransform(attributes, engine.id);
-  // Engine 70's kin, whatever their numbers.
-  const bool may_misplace = engine.compiles_at_run_time && HasRaggedCotangent(attributes);
-  return unrepeatable || hides_overflow || inexact || may_misplace ||
+  // The kin of engines 70 and 78, whatever their numbers.
+  const bool is_suspect = engine.compiles_at_run_time && (HasRaggedCotangent(attributes) ||
+                                                          IsUnevenDilatedInputGradient(attributes));
+  return unrepeatable || hides_overflow || inexact || is_suspect ||
          IsUnusable(attributes, engine, version, architecture);
 }
 
