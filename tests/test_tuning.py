@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shutil
+import weakref
 from pathlib import Path
 
 import jax
@@ -18,7 +19,7 @@ from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.problem import Convolution
 from jax_cudnn_ops.routes.rewrites import REWRITES
 from jax_cudnn_ops.store import Store
-from jax_cudnn_ops.tuning import cache
+from jax_cudnn_ops.tuning import cache, heat
 from jax_cudnn_ops.tuning.variants import find_variants
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -436,3 +437,18 @@ def test_the_block_list_is_scoped(change, number, version, architecture, blocked
         **change,
     }
     assert extension.is_blocked(attributes, number, version, architecture) == blocked
+
+
+def test_only_one_bench_holds_memory_at_a_time(fake, monkeypatch):
+    benches, held = [], []
+
+    class Bench:
+        def __init__(self, problem, gpu):
+            held.append(sum(bench() is not None for bench in benches))
+            benches.append(weakref.ref(self))
+            vars(self).update(vars(fake._bench(problem, gpu)))
+
+    monkeypatch.setattr(heat, "Bench", Bench)
+    engine(route="cudnn", selection="exhaustive")
+    assert len(held) > 1
+    assert set(held) == {0}

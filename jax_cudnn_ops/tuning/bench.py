@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from concurrent.futures import wait
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Tensor
+from jax_cudnn_ops.tuning.compiled_code import start_compiling
 
 _BLOCK = 2**20
 _FEWEST_BLOCKS = 32
@@ -60,8 +62,8 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     return _Memory(owner, owner.unsafe_buffer_pointer(), blocks * _BLOCK)
 
 
-def helper_calls(problem: Problem) -> list[Call]:
-    """The kernels that a problem's bench launches, so that they can be compiled ahead."""
+def _helper_calls(problem: Problem) -> list[Call]:
+    """The kernels that a problem's bench launches."""
     filled = {"uint8", *(tensor.dtype for tensor in problem.tensors)}
     kernels = [("fill", dtype) for dtype in filled]
     kernels += [("compare", tensor.dtype) for tensor in problem.results]
@@ -73,6 +75,7 @@ class Bench:
 
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self._problem, self._gpu = problem, gpu
+        compiling = [start_compiling(call, gpu) for call in _helper_calls(problem)]
         tensors = [*problem.operands, *problem.results, *problem.results, Tensor((2,), "float64")]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._memory = _allocate(gpu, sum(sizes))
@@ -85,6 +88,7 @@ class Bench:
         operands, results = len(problem.operands), len(problem.results)
         self._operands = addresses[:operands]
         self._results = addresses[operands : operands + results], addresses[operands + results :]
+        wait(compiling)
         for seed, (tensor, address) in enumerate(zip(problem.operands, self._operands)):
             bound = 256
             if isinstance(problem, Pooling) and tensor.dtype != problem.dtype:

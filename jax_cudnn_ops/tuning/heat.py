@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from tqdm import tqdm
 
@@ -17,7 +17,7 @@ from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Problem
 from jax_cudnn_ops.routes import mending
 from jax_cudnn_ops.routes.route import Route
-from jax_cudnn_ops.tuning.bench import Bench, helper_calls
+from jax_cudnn_ops.tuning.bench import Bench
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
 from jax_cudnn_ops.tuning.faults import Fault, Faults, try_plan
 from jax_cudnn_ops.tuning.variants import Variant
@@ -149,18 +149,20 @@ class Heat:
         self._variant, self._gpu, self._options, self._faults = variant, gpu, options, faults
         # Those whose probe was too slow to go on. They can still serve as witnesses.
         self._dropped: list[Runner] = []
-        # While these compile, cuDNN ranks its engines, and the first time loads them.
-        compiling = [start_compiling(call, gpu) for call in helper_calls(variant.problem)]
-        for repair in variant.mendings:
-            start_compiling(mending.call_for(repair), gpu)
-        self._entries = entries_of(variant, gpu, options)
-        # A failure to compile shows again when the plan is made.
-        wait([*compiling, *compile_entries(variant, self._entries, gpu, options)])
+        # While the bench is built, cuDNN ranks its engines, and the first time loads them.
+        with ThreadPoolExecutor(1) as pool:
+            bench = pool.submit(Bench, variant.problem, gpu)
+            for repair in variant.mendings:
+                start_compiling(mending.call_for(repair), gpu)
+            self._entries = entries_of(variant, gpu, options)
+            # A failure to compile shows again when the plan is made.
+            wait(compile_entries(variant, self._entries, gpu, options))
+        if self._entries:
+            self._bench = bench.result()
 
     def winner(self, time_to_beat: float) -> Runner | None:
         if not self._entries:
             return None
-        self._bench = Bench(self._variant.problem, self._gpu)
         runners = sorted(self._time_once(time_to_beat), key=_by_time)
         if not runners or runners[0].time_us > _CLOSE * time_to_beat:
             return None

@@ -46,6 +46,7 @@ def race(variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults
         start = time.monotonic()
         winner = heat.winner(best_cost - overhead)
         seconds += time.monotonic() - start
+        del heat  # The next one needs its device memory.
         if winner and winner.cost_us + overhead < best_cost:
             settings = {**winner.settings, "workspace": winner.plan.workspace_bytes}
             time_us = round(winner.time_us, 2)
