@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import gc
 import json
 import re
 import statistics
@@ -93,6 +94,7 @@ class Contestant:
 
     def first_call(self) -> dict[str, Any]:
         with self._arguments() as arguments:
+            gc.collect()  # A full collection takes 0.1 s, and would fall on any one workload.
             start = time.perf_counter()
             results = jax.block_until_ready(self._step(*arguments))
             figures: dict[str, Any] = {"first_call_s": time.perf_counter() - start}
