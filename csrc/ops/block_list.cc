@@ -9,12 +9,18 @@
 namespace jco {
 namespace {
 
+// Engine 78's fault may come from the dilation alone. Tuning has shown none up to this one.
+constexpr int64_t kLongestTrustedDilation = 12;
+
 bool Is(const Attributes& attributes, const char* kind) { return attributes.Text("kind") == kind; }
+
+bool IsUneven(const Attributes& attributes) {
+  return attributes.List("low") != attributes.List("high");
+}
 
 // On 9.19 they accept it, and then read outside the image.
 bool MisreadsUnevenPadding(const Attributes& attributes, int64_t engine) {
-  return Is(attributes, "kernel_gradient") && (engine == 1 || engine == 20) &&
-         attributes.List("low") != attributes.List("high");
+  return Is(attributes, "kernel_gradient") && (engine == 1 || engine == 20) && IsUneven(attributes);
 }
 
 // On 9.19 these behave as FFT and Winograd engines do, without the notes that would say so.
@@ -34,12 +40,14 @@ bool HasRaggedCotangent(const Attributes& attributes) {
          Product(attributes.List("output")) % elements_in_128_bytes != 0;
 }
 
+bool IsInputGradientDilatedBeyond(const Attributes& attributes, int64_t limit) {
+  return Is(attributes, "input_gradient") &&
+         std::ranges::any_of(attributes.List("dilation"), [=](int64_t n) { return n > limit; });
+}
+
 // On 9.19 and an H100, engine 78 disagrees with the others on a causal layer with dilation 64.
 bool IsUnevenDilatedInputGradient(const Attributes& attributes) {
-  const bool is_dilated =
-      std::ranges::any_of(attributes.List("dilation"), [](int64_t n) { return n > 1; });
-  return Is(attributes, "input_gradient") && is_dilated &&
-         attributes.List("low") != attributes.List("high");
+  return IsInputGradientDilatedBeyond(attributes, 1) && IsUneven(attributes);
 }
 
 // Which engines give wrong results on these is not known, so none is trusted. 2^30 elements of
@@ -73,8 +81,10 @@ bool IsBlocked(const Attributes& attributes, const Engine& engine, int64_t versi
   const bool inexact =
       !attributes.Flag("allow_inexact") && IsUnmarkedTransform(attributes, engine.id);
   // The kin of engines 70 and 78, whatever their numbers.
-  const bool is_suspect = engine.compiles_at_run_time && (HasRaggedCotangent(attributes) ||
-                                                          IsUnevenDilatedInputGradient(attributes));
+  const bool is_suspect =
+      engine.compiles_at_run_time &&
+      (HasRaggedCotangent(attributes) || IsUnevenDilatedInputGradient(attributes) ||
+       IsInputGradientDilatedBeyond(attributes, kLongestTrustedDilation));
   return unrepeatable || hides_overflow || inexact || is_suspect ||
          IsUnusable(attributes, engine, version, architecture);
 }
