@@ -112,7 +112,8 @@ void BindTuning(nb::module_& module) {
       WithoutGil());
   module.def("is_blocked", [](Values values, int64_t engine, int64_t version, int architecture) {
     const Attributes attributes(std::move(values));
-    return IsBlocked(attributes, {engine, {}, attributes.Flag("compiles")}, version, architecture);
+    const Engine named{engine, attributes.List("knobs"), attributes.Flag("compiles")};
+    return IsBlocked(attributes, named, version, architecture);
   });
 
   nb::class_<Plan>(module, "Plan")

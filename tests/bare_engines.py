@@ -1,6 +1,7 @@
 """Runs each of cuDNN's engines by itself, where no tuner can hide its faults."""
 
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -48,13 +49,13 @@ def exact_result(problem, operands):
         return result.astype(jnp.dtype(problem.dtype)).astype("float64")
 
 
-def plans(problem, rng, most_compiled=2, options=OPTIONS):
-    """Settings and a plan for each engine that builds, with one of its proposed sets of knobs."""
+def plans(problem, rng, most_compiled=2, options=OPTIONS, all_knobs=False):
+    """Settings and a plan for each engine that builds, with one or all of its proposed knobs."""
     by_engine = {}
     for settings in ROUTE.candidates(problem, options, local_gpu()):
         by_engine.setdefault(settings["engine"], []).append(settings)
-    for choices in by_engine.values():
-        settings = pick(rng, *choices)
+    chosen = (choices if all_knobs else [pick(rng, *choices)] for choices in by_engine.values())
+    for settings in itertools.chain.from_iterable(chosen):
         if settings["compiles"] > most_compiled:
             continue
         if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import jax.numpy as jnp
@@ -52,25 +53,30 @@ KNOWN = [
     convolution("kernel_gradient", "float32", (13, 24), (12, 22), (3, 3), (1, 0), width=16),
     *(convolution(kind, "float32", *SIGNAL) for kind in Convolution.ROLES),
     convolution("forward", "float32", *SIGNAL, bias=True, activation="relu"),
+    convolution("forward", "bfloat16", (13, 13), (9, 9), (5, 5), (0, 0), width=16),
     # cuDNN's heuristic mode B crashes on these.
     convolution("kernel_gradient", "float32", (10, 1), (10, 1), (1, 2), (0, 0), width=32),
     convolution("kernel_gradient", "bfloat16", (3, 1), (5, 1), (3, 2), (2, 0), width=32),
 ]
 
 
-def assert_every_engine_is_exact(problem, rng, most_compiled=math.inf):
+def assert_every_engine_is_exact(problem, rng, most_compiled=math.inf, all_knobs=False, largest=2):
     # Small integers add up exactly in any order, and under no transform.
-    small = [rng.integers(-2, 3, t.shape).astype(jnp.dtype(t.dtype)) for t in problem.operands]
+    small = [
+        rng.integers(-largest, largest + 1, t.shape).astype(jnp.dtype(t.dtype))
+        for t in problem.operands
+    ]
     values = HUGE[problem.dtype], pick(rng, -1, -1, 1) * HUGE[problem.dtype], 0, 0
     huge = [np.full_like(array, value) for array, value in zip(small, values)]
-    cases = [(operands, exact_result(problem, operands)) for operands in (small, huge)]
-    close = functools.partial(np.allclose, rtol=0, atol=BIAS_ERROR * problem.bias)
-    is_right = {
-        settings["engine"]: [close(launch(problem, plan, given), wanted) for given, wanted in cases]
-        for settings, plan in plans(problem, rng, most_compiled)
-    }
-    assert is_right
-    assert not {engine: right for engine, right in is_right.items() if not all(right)}, problem
+    exact, overflown = (exact_result(problem, operands) for operands in (small, huge))
+    right, wrong = [], []
+    for settings, plan in plans(problem, rng, most_compiled, all_knobs=all_knobs):
+        error = np.abs(launch(problem, plan, small) - exact).max()
+        overflows = np.array_equal(launch(problem, plan, huge), overflown)
+        report = f"{settings}: off by {error}, overflows rightly: {overflows}"
+        (right if error <= BIAS_ERROR * problem.bias and overflows else wrong).append(report)
+    assert right
+    assert not wrong, "\n".join([str(problem), *wrong, "Right were:", *right])
 
 
 @pytest.mark.gpu
@@ -79,18 +85,97 @@ def test_every_engine_on_a_known_trap(problem):
     assert_every_engine_is_exact(problem, np.random.default_rng(0))
 
 
+def long_sum(kind, narrow=64, **changes):
+    """It has few results, so engines split their sums among blocks."""
+    side, channels, features = {
+        "forward": (3, 4096, narrow),
+        "input_gradient": (3, narrow, 4096),
+        "kernel_gradient": (128, narrow, 64),
+    }[kind]
+    plain = convolution(kind, "bfloat16", (side, side), (side, side), (3, 3), (1, 1))
+    usual = {"channels": channels, "features": features, "channels_last": True}
+    return dataclasses.replace(plain, **usual | changes)
+
+
+POINTWISE = {"window": (1, 1), "low": (0, 0)}
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"channels_last": False},
+        {"dtype": "float16", "result_dtype": "float16"},
+        POINTWISE,
+        POINTWISE | {"channels_last": False, "batch": 1},
+        POINTWISE | {"narrow": 4},
+        POINTWISE | {"narrow": 33},
+        {"groups": 4},
+        {"groups": 64},
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("kind", Convolution.ROLES)
-@pytest.mark.parametrize("is_causal", [False, True])
-@pytest.mark.parametrize("dilation", [2, 64, 512])
-@pytest.mark.parametrize("image", [(4000,), (24, 600)], ids=["signal", "image"])
-def test_every_engine_on_a_long_dilation(image, dilation, is_causal, kind):
-    rank = len(image)
-    dilations = (2, dilation)[-rank:]
-    low = dilations if is_causal else tuple(n // 2 for n in dilations)
-    plain = convolution(kind, "bfloat16", image, image, (2,) * rank, low, width=64)
-    problem = dataclasses.replace(plain, dilation=dilations, channels_last=True)
+def test_no_engine_rounds_the_parts_of_a_long_sum(kind, changes):
+    problem = long_sum(kind, **changes)
+    # 16 bits cannot hold the partial sums of such integers, but 32 can.
+    assert_every_engine_is_exact(problem, np.random.default_rng(0), 3, all_knobs=True, largest=8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("batch", "image", "window", "stride"),
+    [(2, 80, 8, 8), (2, 90, 9, 9), (2, 330, 3, 33), (2, 70_000, 3, 1), (70_000, 4, 3, 1)],
+)
+@pytest.mark.parametrize("kind", Convolution.ROLES)
+def test_every_engine_on_sizes_that_outgrow_a_small_field(kind, batch, image, window, stride):
+    output = (image - window) // stride + 1
+    plain = convolution(kind, "bfloat16", (image,), (output,), (window,), (0,), stride, width=16)
+    problem = dataclasses.replace(plain, batch=batch, channels_last=True)
     assert_every_engine_is_exact(problem, np.random.default_rng(0))
+
+
+def wide_layer(kind, window=2, dilation=32, padded=None, stride=1, rank=1, **changes):
+    """Its first axis has the wide window. `padded` gives the share of its reach on each side."""
+    reach, others = (window - 1) * dilation, rank - 1
+    # By default, the padding with which engines read their operand as it is.
+    padded = padded or ((1, 0) if kind == "input_gradient" else (0, 1))
+    low, high = (int(share * reach) for share in padded)
+    image = reach + 40
+    output = (image + low + high - reach - 1) // stride + 1
+    axes = zip((image, output, window, low), (2, 2, 1, 0))
+    plain = convolution(kind, "bfloat16", *((n, *[m] * others) for n, m in axes), stride, width=64)
+    usual = {"dilation": (dilation, *[1] * others), "channels_last": True}
+    return dataclasses.replace(plain, **usual | changes)
+
+
+WIDE = [
+    *({"padded": padded} for padded in ((1, 0), (0, 1), (1, 1), (0.5, 0.5), (0, 0))),
+    *({"dilation": dilation} for dilation in (31, 128, 256)),
+    {"window": 33, "dilation": 1},
+    {"dilation": 64, "stride": 2},
+    {"dilation": 64, "stride": 2, "padded": (0.5, 0.5)},
+    {"rank": 2},
+    {"rank": 3},
+    {"channels_last": False},
+    {"groups": 4},
+    {"dtype": "float32", "result_dtype": "float32"},
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *itertools.product(Convolution.ROLES, WIDE),
+        ("forward", {"bias": True, "activation": "relu"}),
+        ("forward", {"bias": True, "activation": "relu", "padded": (0.5, 0.5)}),
+    ],
+    ids=str,
+)
+def test_every_engine_on_a_wide_window(kind, changes):
+    assert_every_engine_is_exact(wide_layer(kind, **changes), np.random.default_rng(0))
 
 
 @pytest.mark.gpu

@@ -207,10 +207,15 @@ def test_no_engine_hides_a_float16_overflow(rank, channels_last, monkeypatch):
 
 
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])
-def test_a_causal_layer_with_a_long_dilation(selection, caplog):
-    layer = {"rhs_dilation": (64,), "dimension_numbers": NWC}
+@pytest.mark.parametrize(
+    ("window", "stride", "dilation", "padding"),
+    [(2, 1, 64, (64, 0)), (2, 1, 64, (0, 64)), (33, 1, 1, (32, 0)), (12, 9, 1, (0, 0))],
+)
+def test_a_long_dilation_window_or_stride(window, stride, dilation, padding, selection, caplog):
+    layer = {"rhs_dilation": (dilation,), "dimension_numbers": NWC}
+    shapes = (2, 4000, 128), (window, 128, 256)
     with jco.options(selection=selection):
-        check("cudnn", (2, 16000, 128), (2, 128, 256), (1,), [(64, 0)], "bfloat16", **layer)
+        check("cudnn", *shapes, (stride,), [padding], "bfloat16", **layer)
     assert "wrong answer" not in caplog.text
 
 

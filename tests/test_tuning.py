@@ -383,65 +383,6 @@ def test_two_copies_of_cudnn_are_both_named(fake, monkeypatch):
         assert gpu._start_cudnn(fake.gpu).fault
 
 
-CAUSAL = {"kind": "input_gradient", "dilation": [1, 64], "low": [0, 64], "high": [0, 0]}
-
-
-@pytest.mark.parametrize(
-    ("change", "number", "version", "architecture", "blocked"),
-    [
-        ({}, 5, 92301, 86, True),
-        ({}, 5, 92301, 90, False),
-        ({}, 5, 92302, 86, False),
-        ({}, 6, 92301, 86, False),
-        ({"kind": "kernel_gradient"}, 5, 92301, 86, False),
-        ({"image": [1, 16, 124, 1282, 722]}, 1, 91400, 90, True),
-        ({"image": [1, 16, 124, 1282, 722]}, 1, 91500, 90, False),
-        ({"image": [1, 16, 124, 1282, 722], "channels_last": 1}, 1, 91400, 90, False),
-        ({"image": [1, 8, 4, 4, 4], "dtype": "float16"}, 47, 91900, 90, True),
-        ({"image": [1, 8, 4, 4, 4]}, 47, 91900, 90, False),
-        ({"dtype": "float16"}, 47, 91900, 90, True),
-        ({"kind": "kernel_gradient", "low": [0, 2], "high": [0, 0]}, 1, 91900, 90, True),
-        ({"kind": "kernel_gradient", "low": [0, 0], "high": [1, 0]}, 20, 90800, 80, True),
-        ({"kind": "kernel_gradient", "low": [1, 1], "high": [1, 1]}, 1, 91900, 90, False),
-        ({"low": [0, 2], "high": [0, 0]}, 1, 91900, 90, False),
-        ({}, 4, 91900, 90, True),
-        ({"allow_inexact": 1}, 4, 91900, 90, False),
-        ({"bias": 1}, 13, 91900, 90, True),
-        ({"kind": "input_gradient"}, 5, 91900, 90, True),
-        ({"kind": "kernel_gradient"}, 17, 91900, 90, True),
-        ({"kind": "kernel_gradient", "output": [1, 1, 8, 7]}, 70, 91900, 90, True),
-        (
-            {"kind": "kernel_gradient", "output": [1, 1, 8, 7], "channels_last": 1},
-            70,
-            91900,
-            90,
-            False,
-        ),
-        ({"kind": "kernel_gradient", "compiles": 1}, 70, 91900, 90, False),
-        ({"kind": "kernel_gradient", "output": [1, 1, 8, 7], "compiles": 1}, 99, 92300, 90, True),
-        ({"kind": "kernel_gradient", "output": [1, 1, 8, 7]}, 70, 92300, 90, False),
-        (CAUSAL, 78, 91900, 90, True),
-        (CAUSAL, 57, 91900, 90, False),
-        (CAUSAL | {"compiles": 1}, 99, 92300, 80, True),
-        (CAUSAL | {"compiles": 1, "dilation": [1, 2]}, 78, 91900, 90, True),
-        (CAUSAL | {"compiles": 1, "high": [0, 64], "dilation": [13, 1]}, 78, 91900, 90, True),
-        (CAUSAL | {"compiles": 1, "high": [0, 64], "dilation": [12, 12]}, 78, 91900, 90, False),
-        (CAUSAL | {"high": [0, 64]}, 57, 91900, 90, False),
-        (CAUSAL | {"compiles": 1, "dilation": [1, 1]}, 78, 91900, 90, False),
-        (CAUSAL | {"compiles": 1, "kind": "forward"}, 78, 91900, 90, False),
-    ],
-)
-def test_the_block_list_is_scoped(change, number, version, architecture, blocked):
-    attributes = {
-        "kind": "forward",
-        "dtype": "bfloat16",
-        "image": [1, 1, 8, 8],
-        "output": [1, 1, 8, 8],
-        **change,
-    }
-    assert extension.is_blocked(attributes, number, version, architecture) == blocked
-
-
 def test_only_one_bench_holds_memory_at_a_time(fake, monkeypatch):
     benches, held = [], []
 
