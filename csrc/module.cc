@@ -110,10 +110,9 @@ void BindTuning(nb::module_& module) {
         return RankEngines(device, ConvolutionGraph(device, attributes), attributes, exhaustive);
       },
       WithoutGil());
-  module.def("is_blocked", [](Values values, int64_t engine, int64_t version, int architecture) {
+  module.def("is_blocked", [](Values values, int64_t version, int architecture) {
     const Attributes attributes(std::move(values));
-    const Engine named{engine, attributes.List("knobs"), attributes.Flag("compiles")};
-    return IsBlocked(attributes, named, version, architecture);
+    return IsBlocked(attributes, NamedEngine(attributes), version, architecture);
   });
 
   nb::class_<Plan>(module, "Plan")

@@ -73,6 +73,7 @@ def test_the_block_list_is_scoped(change, number, version, architecture, blocked
         "dilation": [1, 1],
         "low": [0, 0],
         "high": [0, 0],
+        "engine": number,
         **change,
     }
-    assert extension.is_blocked(attributes, number, version, architecture) == blocked
+    assert extension.is_blocked(attributes, version, architecture) == blocked

@@ -18,10 +18,6 @@ Descriptor Build(Device& device, const ConvolutionGraph& graph, const Engine& en
       .Finalize();
 }
 
-Engine NamedEngine(const Attributes& attributes) {
-  return {attributes.Integer("engine"), attributes.List("knobs"), attributes.Flag("compiles")};
-}
-
 // Engines that compile take up to a second over it, so their plans are kept, code and all.
 Descriptor BuildNamed(Device& device, const ConvolutionGraph& graph, const Attributes& attributes) {
   const Engine engine = NamedEngine(attributes);

@@ -65,6 +65,10 @@ std::vector<Descriptor> Proposals(const ConvolutionGraph& graph, cudnnBackendHeu
 
 }  // namespace
 
+Engine NamedEngine(const Attributes& attributes) {
+  return {attributes.Integer("engine"), attributes.List("knobs"), attributes.Flag("compiles")};
+}
+
 std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
                                 const Attributes& attributes, bool exhaustive) {
   const auto version = Narrow<int64_t>(Cudnn().cudnnGetVersion());

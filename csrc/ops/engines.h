@@ -11,6 +11,9 @@ struct Engine {
   bool compiles_at_run_time = false;
 };
 
+// The one that a call names.
+Engine NamedEngine(const Attributes& attributes);
+
 // Admissible engines, the most promising first. `exhaustive` adds those no heuristic proposes.
 std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
                                 const Attributes& attributes, bool exhaustive);

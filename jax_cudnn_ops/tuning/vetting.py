@@ -33,4 +33,4 @@ def vetted(
     engine, knobs = stored["settings"]["engine"], stored["settings"]["knobs"]
     if call.attributes["stamp"] != stamp or not all(isinstance(n, int) for n in (engine, *knobs)):
         raise ValueError("it names no engine of this cuDNN")
-    return None if extension.is_blocked(call.attributes, engine, *stamp) else choice
+    return None if extension.is_blocked(call.attributes, *stamp) else choice
