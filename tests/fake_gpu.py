@@ -10,7 +10,7 @@ import jax
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.ffi import extension
 from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.tuning import heat, selection
+from jax_cudnn_ops.tuning import heat, heuristic, selection
 
 
 @dataclasses.dataclass
@@ -19,6 +19,7 @@ class Engine:
     workspace_bytes: int = 0
     answer: str = "right"
     builds: bool = True
+    compiles: bool = False
     launches: float = math.inf  # How often it can be timed before it fails.
 
 
@@ -35,7 +36,9 @@ class FakeGpu:
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
         monkeypatch.setattr(selection, "free_bytes", lambda gpu: 2**20)
-        monkeypatch.setattr(heat, "Bench", self._bench)
+        monkeypatch.setattr(selection, "ensure_compiled", lambda call, gpu, options: None)
+        for module in (heat, heuristic):
+            monkeypatch.setattr(module, "Bench", self._bench)
         monkeypatch.setattr(heat, "start_compiling", self._compile)
 
     def _compile(self, call, gpu):
@@ -46,8 +49,8 @@ class FakeGpu:
 
     def _rank(self, ordinal, attributes, exhaustive):
         return [
-            types.SimpleNamespace(id=i, knobs=[], compiles_at_run_time=False)
-            for i in range(len(self.engines))
+            types.SimpleNamespace(id=i, knobs=[], compiles_at_run_time=engine.compiles)
+            for i, engine in enumerate(self.engines)
         ]
 
     def _plan(self, ordinal, family, attributes):

@@ -214,6 +214,33 @@ def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
     assert not bench.agree(plan(batch=5), plan(batch=5))
 
 
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_the_heuristic_choice_checks_an_engine_that_compiles(
+    is_wrong, monkeypatch, caplog, empty_cache
+):
+    def layer(x, w):
+        return nn.conv(x, w, padding=2, dilation=2, channels_last=True)
+
+    def compiling_first(*arguments):
+        engines = rank(*arguments)
+        first = next(engine for engine in engines if engine.compiles_at_run_time)
+        return [first, *(engine for engine in engines if not engine.compiles_at_run_time)]
+
+    def spoilt(ordinal, family, attributes):
+        if is_wrong and attributes.get("compiles"):
+            attributes = {**attributes, "dilation": [1, 1], "low": [1, 1], "high": [1, 1]}
+        return plan(ordinal, family, attributes)
+
+    rank, plan = extension.rank_engines, extension.plan
+    monkeypatch.setattr(extension, "rank_engines", compiling_first)
+    monkeypatch.setattr(extension, "plan", spoilt)
+    x, w = normal(rng, (4, 16, 16, 64), "bfloat16"), normal(rng, (64, 64, 3, 3), "bfloat16")
+    with jco.options(selection="heuristic"):
+        assert_close(run(layer, x, w), in_float64_on_cpu(layer, x, w))
+        assert ("compiles = 1" in jax.jit(layer).lower(x, w).as_text()) != is_wrong
+    assert ("gave a wrong answer" in caplog.text) == is_wrong
+
+
 def test_extra_memory_is_the_engines_workspace_not_the_limit():
     x, w = jnp.ones((32, 56, 56, 64), "bfloat16"), jnp.ones((64, 64, 3, 3), "bfloat16")
     lowered = jax.jit(lambda x, w: nn.conv(x, w, channels_last=True)).lower(x, w)

@@ -109,6 +109,37 @@ def test_the_heuristic_choice_skips_and_reports_what_does_not_build(fake, caplog
     assert re.search(r"engine 0 failed to build on conv .*: not supported", caplog.text)
 
 
+@pytest.mark.parametrize(
+    ("answers", "chosen", "reports"),
+    [
+        (("right", "right", "right"), 0, []),
+        (("wrong", "right", "right"), 1, ["engine 0 gave a wrong answer"]),
+        (("fails", "right", "right"), 1, ["engine 0 failed to run"]),
+        (("right", "wrong", "right"), 0, ["engine 1 gave a wrong answer"]),
+        (("right", "fails", "right"), 0, ["engine 1 failed to run"]),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("options", [{"selection": "heuristic"}, {"deterministic": True}], ids=str)
+def test_the_heuristic_choice_checks_an_engine_that_compiles(
+    fake, options, answers, chosen, reports, caplog
+):
+    fake.engines = [Engine(30 - i, answer=a, compiles=i == 0) for i, a in enumerate(answers)]
+    with caplog.at_level("INFO", "jax_cudnn_ops"):
+        assert engine(**options) == chosen
+    assert re.findall(r"jax_cudnn_ops: (.*) on conv", caplog.text) == reports
+
+
+def test_engines_that_compile_are_no_witnesses_for_the_heuristic_choice(fake):
+    fake.engines = [*[Engine(10, answer="wrong", compiles=True)] * 2, Engine(20)]
+    assert engine(selection="heuristic") == 2
+
+
+def test_free_memory_does_not_change_the_heuristic_choice(fake):
+    fake.engines[0].compiles, fake.has_room = True, False
+    assert engine(selection="heuristic") == 0
+
+
 def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
     fake.engines = [Engine(1, answer="one"), Engine(2, answer="another")]
     assert engine() is None
@@ -311,17 +342,11 @@ def test_the_first_releases_rewrites_still_combine(kind):
 
 
 def test_compiling_does_not_use_up_the_other_engines_time(fake, monkeypatch):
-    def rank(*arguments):
-        engines = fake._rank(*arguments)
-        engines[0].compiles_at_run_time = True
-        return engines
-
     def plan(ordinal, family, attributes):
         clock[0] += 5 * attributes["compiles"]
         return fake._plan(ordinal, family, attributes)
 
-    clock, fake.engines = [0], [Engine(30), Engine(20), Engine(10)]
-    monkeypatch.setattr(extension, "rank_engines", rank)
+    clock, fake.engines = [0], [Engine(30, compiles=True), Engine(20), Engine(10)]
     monkeypatch.setattr(extension, "plan", plan)
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     assert engine() == 2

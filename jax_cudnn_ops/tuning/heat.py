@@ -1,7 +1,6 @@
-"""Times one variant's candidates, gives up early on slow ones, and checks the winner."""
+"""Times one variant's candidates, and gives up early on slow ones."""
 
 import dataclasses
-import itertools
 import math
 import statistics
 import time
@@ -11,8 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from tqdm import tqdm
 
 from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import refusable
-from jax_cudnn_ops.ffi import Attributes, extension
+from jax_cudnn_ops.ffi import Attributes
 from jax_cudnn_ops.gpu import Gpu
 from jax_cudnn_ops.problem import Convolution, Problem
 from jax_cudnn_ops.routes import mending
@@ -21,6 +19,7 @@ from jax_cudnn_ops.tuning.bench import Bench
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
 from jax_cudnn_ops.tuning.faults import Fault, Faults, try_plan
 from jax_cudnn_ops.tuning.variants import Variant
+from jax_cudnn_ops.tuning.witnesses import Candidate, is_confirmed
 
 # Under "autotune", when the remaining candidates are dropped. Compiling does not count.
 _SECONDS_A_HEAT = 0.7
@@ -38,7 +37,6 @@ _MOST_FINALISTS = 5
 _MOST_ROUNDS = 5
 _MICROSECONDS_A_FINALIST = 5000
 _MICROSECONDS_A_ROUND = 300
-_MOST_WITNESSES = 3
 _MOST_WIDENED_ENTRIES = 10
 # What XLA's copies achieve on a recent data-centre GPU. It prices a rewrite's extra traffic.
 BYTES_A_MICROSECOND = 2.5e6
@@ -47,26 +45,13 @@ Entry = tuple[Route, Attributes]
 
 
 @dataclasses.dataclass(eq=False)
-class Runner:
-    route: Route
-    settings: Attributes
-    plan: extension.Plan
+class Runner(Candidate):
     time_us: float
     mending_us: float
 
     @property
     def cost_us(self) -> float:
         return self.time_us + self.mending_us
-
-    def is_independent_of(self, other: "Runner") -> bool:
-        """Different knobs of one engine, or launches of one kernel, would share its faults."""
-        return self._code != other._code
-
-    @property
-    def _code(self) -> list[object]:
-        return [
-            value for name, value in self.settings.items() if name == "engine" or name.isupper()
-        ]
 
 
 def _by_time(runner: Runner) -> float:
@@ -182,7 +167,7 @@ class Heat:
             return Runner(route, settings, plan, self._bench.time(plan)[0], mending_us)
         return None
 
-    def _time_again(self, runner: Runner, launches: int = 1, rounds: int = 1) -> list[float]:
+    def _time_again(self, runner: Runner, launches: int, rounds: int) -> list[float]:
         with self._faults.skipping(self._variant.problem, runner.settings, Fault.RUN):
             return self._bench.time(runner.plan, launches, rounds)
         return [math.inf]
@@ -229,27 +214,7 @@ class Heat:
                 if other not in self._dropped:
                     known.append(other)
                     yield other
-        if known == [runner]:
-            yield runner  # Compared with itself, it still shows what it leaves unwritten.
-
-    def _agree(self, first: Runner, second: Runner) -> bool:
-        with refusable():
-            return self._bench.agree(first.plan, second.plan)
-        for runner in (first, second):
-            self._time_again(runner)  # To report the one that failed.
-        return False
 
     def _is_confirmed(self, runner: Runner, runners: Sequence[Runner]) -> bool:
-        def overrule(loser: Runner) -> None:
-            cause = "its result differs from the other candidates'"
-            self._faults.note(self._variant.problem, loser.settings, Fault.ANSWER, cause)
-
-        dissenters: list[Runner] = []
-        for witness in itertools.islice(self._witnesses(runner, runners), _MOST_WITNESSES):
-            if self._agree(runner, witness):
-                for dissenter in dissenters:
-                    overrule(dissenter)
-                return True
-            dissenters.append(witness)
-        overrule(runner)
-        return False
+        witnesses = self._witnesses(runner, runners)
+        return is_confirmed(runner, witnesses, self._variant.problem, self._bench, self._faults)

@@ -3,25 +3,25 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
 
 import jax
 
 from jax_cudnn_ops.config import Options
 from jax_cudnn_ops.errors import BrokenLibraryError, CudnnError
-from jax_cudnn_ops.ffi import Attributes, Slicing, handler_accepts
+from jax_cudnn_ops.ffi import Slicing
 from jax_cudnn_ops.gpu import Gpu, local_gpu, warn_of
 from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
-from jax_cudnn_ops.routes.route import INDEX_LIMIT, Route
+from jax_cudnn_ops.routes.route import INDEX_LIMIT
 from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
 from jax_cudnn_ops.tuning.cache import is_stored, remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
-from jax_cudnn_ops.tuning.faults import Faults, try_plan
+from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.heat import compile_entries, entries_of
+from jax_cudnn_ops.tuning.heuristic import ahead_of_time, first_trusted
 from jax_cudnn_ops.tuning.race import race
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
 from jax_cudnn_ops.tuning.vetting import vetted
@@ -62,45 +62,16 @@ def _no_candidate(options: Options) -> Choice:
     )
 
 
-def _in_order(
-    variants: Sequence[Variant], gpu: Gpu | None, options: Options
-) -> Iterator[tuple[Variant, Route, Attributes]]:
-    for variant in variants:
-        for route in variant.routes:
-            for settings in route.candidates(variant.problem, options, gpu):
-                yield variant, route, settings
-
-
-def _first_that_builds(
-    variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults
-) -> Choice | None:
-    for variant, route, settings in _in_order(variants, gpu, options):
-        if plan := try_plan(route, variant.problem, settings, gpu, options, faults):
-            settings = {**settings, "workspace": plan.workspace_bytes}
-            return Choice(route.name, "heuristic", variant.rewrites, settings)
-    return None
-
-
 def _select(variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = "") -> Choice:
     faults = Faults()
     if options.selection == "heuristic":
-        choice = _first_that_builds(variants, gpu, options, faults)
+        choice = first_trusted(variants, gpu, options, faults)
     else:
         # A fresh thread is outside the caller's trace, so it can allocate arrays.
         with ThreadPoolExecutor(1) as pool:
             choice = pool.submit(race, variants, gpu, options, faults).result()
     choice = choice or _no_candidate(options)
     return dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
-
-
-def _ahead_of_time(variants: Sequence[Variant], options: Options) -> Choice:
-    for variant, route, settings in _in_order(variants, None, options):
-        fits = cast(int, settings.get("workspace", 0)) <= options.workspace_limit
-        if not (fits and handler_accepts(route.call(variant.problem, options, settings))):
-            continue
-        reason = "heuristic, with no GPU at hand"
-        return Choice(route.name, reason, variant.rewrites, {"workspace": 0, **settings})
-    return _no_candidate(options)
 
 
 def _version(variants: Sequence[Variant]) -> int:
@@ -153,7 +124,7 @@ def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
         return _unsupported(refusal)
     gpu = local_gpu()
     if gpu is None:
-        return _ahead_of_time(variants, options)
+        return ahead_of_time(variants, options) or _no_candidate(options)
     if gpu.fault:
         return _unsupported(gpu.fault)
     try:
