@@ -41,7 +41,7 @@ def _precompiled(
 def _is_trusted(
     candidate: Candidate, problem: Problem, gpu: Gpu, options: Options, faults: Faults
 ) -> bool:
-    """Engines that compile are the ones most often wrong, and checking adds little to that."""
+    """Engines that compile are the ones most often wrong, so only they are checked."""
     if not candidate.settings.get("compiles"):
         return True
 
