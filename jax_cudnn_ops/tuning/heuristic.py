@@ -1,7 +1,6 @@
 """Chooses without a stopwatch, and so alike in every process."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 from jax_cudnn_ops.config import Options
@@ -44,15 +43,9 @@ def _is_trusted(
     """Engines that compile are the ones most often wrong, so only they are checked."""
     if not candidate.settings.get("compiles"):
         return True
-
-    def check() -> bool:
-        witnesses = _precompiled(candidate.route, problem, gpu, options, faults)
-        return is_confirmed(candidate, witnesses, problem, Bench(problem, gpu), faults)
-
+    witnesses = _precompiled(candidate.route, problem, gpu, options, faults)
     try:
-        # A fresh thread is outside the caller's trace, so it can allocate arrays.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(check).result()
+        return is_confirmed(candidate, witnesses, problem, Bench(problem, gpu), faults)
     except NoRoomError:
         return True  # Otherwise free memory would decide the choice.
 

@@ -64,12 +64,10 @@ def _no_candidate(options: Options) -> Choice:
 
 def _select(variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = "") -> Choice:
     faults = Faults()
-    if options.selection == "heuristic":
-        choice = first_trusted(variants, gpu, options, faults)
-    else:
-        # A fresh thread is outside the caller's trace, so it can allocate arrays.
-        with ThreadPoolExecutor(1) as pool:
-            choice = pool.submit(race, variants, gpu, options, faults).result()
+    selector = first_trusted if options.selection == "heuristic" else race
+    # A fresh thread is outside the caller's trace, so it can allocate arrays.
+    with ThreadPoolExecutor(1) as pool:
+        choice = pool.submit(selector, variants, gpu, options, faults).result()
     choice = choice or _no_candidate(options)
     return dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
 
