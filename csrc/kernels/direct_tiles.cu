@@ -1,3 +1,4 @@
+#include "sliding_axis.cu"
 // What the direct convolutions share: how a thread's tile lies in each tensor, and how it moves.
 //
 // There are GROUPS groups of CHANNELS image channels and FEATURES output channels. A thread owns a
@@ -22,18 +23,15 @@ struct Position {
   bool Within(int size) const { return (least >= 0 && most < size) || unsigned(at) < size; }
 };
 
-// The tile is of the output, or going BACKWARD of the image. The other tensor is the source.
-template <int kAxis>
-struct Axis {
-  static constexpr int image = Pick(kAxis, IMAGE), output = Pick(kAxis, OUTPUT);
-  static constexpr int window = Pick(kAxis, WINDOW), stride = Pick(kAxis, STRIDE);
-  static constexpr int dilation = Pick(kAxis, DILATION), low = Pick(kAxis, LOW);
-  static constexpr int tile = Pick(kAxis, TILE), chunk = Pick(kAxis, CHUNK);
+template <int kAxis, typename Base = SlidingAxis<kAxis>>
+struct Axis : Base {
+  using Base::image, Base::output, Base::window, Base::stride, Base::dilation, Base::low;
+  using Base::tile, Base::sources;
+  static constexpr int chunk = Pick(kAxis, CHUNK);
   static constexpr int common = Gcd(stride, dilation);
   // Outputs that lie `spacing` apart read taps that lie `ratio` apart at one image position. Going
   // backward, the tile and the chunk are multiples of `ratio`.
   static constexpr int ratio = stride / common, spacing = dilation / common;
-  static constexpr int sources = BACKWARD ? output : image;
   static constexpr int member_pitch = BACKWARD ? dilation : spacing;
   static constexpr int visit_pitch = BACKWARD ? spacing : dilation;
   // Going backward, moves every interleaved run of tiles to the image's start, or before it.

@@ -1,3 +1,4 @@
+#include "sliding_axis.cu"
 // Pooling over a tensor seen as [OUTER, depth, height, width, INNER]. Channels-last data has its
 // channels in INNER, channels-first data in OUTER.
 //
@@ -22,14 +23,12 @@ using Index = INDEX;
 using Tap = TAP;
 constexpr Reduction kReduction = REDUCTION;
 
-template <int kAxis>
-struct Axis {
-  static constexpr int image = Pick(kAxis, IMAGE), output = Pick(kAxis, OUTPUT);
-  static constexpr int window = Pick(kAxis, WINDOW), stride = Pick(kAxis, STRIDE);
-  static constexpr int low = Pick(kAxis, LOW), high = Pick(kAxis, HIGH);
-  static constexpr int dilation = Pick(kAxis, DILATION), tile = Pick(kAxis, TILE);
+template <int kAxis, typename Base = SlidingAxis<kAxis>>
+struct Axis : Base {
+  using Base::image, Base::output, Base::window, Base::stride, Base::dilation, Base::low;
+  using Base::tile, Base::sources;
+  static constexpr int high = Pick(kAxis, HIGH);
   static constexpr int span = (window - 1) * dilation + 1;
-  static constexpr int sources = BACKWARD ? output : image;
   static constexpr int destinations = BACKWARD ? image : output;
   static constexpr int tiles = CeilDiv(destinations, tile);
   static constexpr int step = !BACKWARD && tile == 1 ? dilation : 1;

@@ -30,7 +30,7 @@ std::string Expanded(const std::string& file) {
   const std::string directive = "#include \"";
   if (!file.starts_with(directive)) return file;
   const std::string name = file.substr(directive.size(), file.find('.') - directive.size());
-  return EmbeddedSources().at(name) + Expanded(file.substr(file.find('\n') + 1));
+  return Expanded(EmbeddedSources().at(name)) + Expanded(file.substr(file.find('\n') + 1));
 }
 
 std::string Compile(const std::string& source, int architecture) {
