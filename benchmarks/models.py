@@ -4,8 +4,10 @@ import argparse
 import fnmatch
 import json
 import math
+import statistics
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,23 @@ PEERS = ("lax", "torch")
 _MOST_MEMORY = 1.05
 # bf16 roundings, compounded through a whole network.
 _TOLERANCES = {"loss": 1e-2, "gradient_norm": 5e-2}
+
+
+def measure(model: str, contenders: Sequence[str], runs: int) -> dict[str, dict[str, Any]]:
+    """Each contender's medians, and under "runs" all that its processes reported."""
+    found: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
+    for contender in [*found] * runs:  # In turns, so that a drifting host favours nobody.
+        with tempfile.TemporaryDirectory() as caches:
+            found[contender].append(
+                measured_by("measure_model.py", [contender, model], Path(caches))
+            )
+    return {
+        contender: {
+            key: statistics.median(row[key] for row in rows) for key in rows[0] if key != "routes"
+        }
+        | {"runs": rows}
+        for contender, rows in found.items()
+    }
 
 
 def table(figures: Figures) -> str:
@@ -49,7 +68,8 @@ def targets(figures: Figures) -> str:
 
     rows = []
     for name, row in figures.items():
-        ratios = {key: row["ours"][key] / value for key, value in row["lax"].items() if value}
+        compared = ("step_ms", "first_step_s", "peak_mib", "step_mib")
+        ratios = {key: row["ours"][key] / row["lax"][key] for key in compared}
         speed, memory = 1 / ratios["step_ms"], max(ratios["peak_mib"], ratios["step_mib"])
         rows.append(
             [
@@ -81,8 +101,11 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours"
     )
+    parser.add_argument("--runs", type=int, default=1, help="report the medians of so many")
     parser.add_argument("--json", type=Path, help="where to save every figure and the routes taken")
     arguments = parser.parse_args()
+    if arguments.runs < 1:
+        parser.error("--runs must be at least 1")
     figures: Figures = {}
     for pattern in arguments.patterns:
         if not (names := fnmatch.filter(MODELS, pattern.lower())):
@@ -90,12 +113,10 @@ def main() -> None:
         figures |= {name: {} for name in names}
 
     for name in tqdm(figures, leave=False, disable=None):
-        for contender in ("ours", *arguments.peers):
-            if contender != "torch" or MODELS[name].torchvision_name:
-                with tempfile.TemporaryDirectory() as caches:
-                    figures[name][contender] = measured_by(
-                        "measure_model.py", [contender, name], Path(caches)
-                    )
+        peers = [
+            peer for peer in arguments.peers if peer != "torch" or MODELS[name].torchvision_name
+        ]
+        figures[name] = measure(name, ["ours", *peers], arguments.runs)
         if arguments.json:
             arguments.json.write_text(json.dumps(figures, indent=1))
     print(table(figures))
