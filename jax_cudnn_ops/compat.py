@@ -1,4 +1,4 @@
-"""The one place that reaches into JAX's internals: its primitives' rules."""
+"""The one place that reaches into JAX's internals: its primitives' rules, and its back ends."""
 
 import math
 from collections.abc import Callable
@@ -31,6 +31,11 @@ _PARAMETERS = {
 }
 
 
+def is_running(platform: str) -> bool:
+    """Whether JAX has started that back end. Its public functions would start it."""
+    return platform in jax._src.xla_bridge._backends
+
+
 def _lax_primitives() -> list[Any]:
     """Found by tracing, which shows that lax still emits them, and starts no back end."""
 
@@ -56,6 +61,7 @@ def wrap_lax_rules(
     Meanwhile, tracing a max pool's gradient calls `watch(name, operands, result, params)`.
     """
     try:
+        is_running(platform)  # So that it fails here, and not in a trace.
         table = mlir._platform_specific_lowerings[platform]
         before = {primitive: table.get(primitive) for primitive in _lax_primitives()}
         rules = {p: (entry or mlir._lowerings[p]).rule for p, entry in before.items()}

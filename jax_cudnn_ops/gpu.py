@@ -60,8 +60,8 @@ def _start_cudnn(gpu: Gpu) -> Gpu:
     return dataclasses.replace(gpu, cudnn_version=extension.cudnn_version())
 
 
-@functools.cache
-def _find() -> Gpu | None:
+def first_gpu() -> Gpu | None:
+    """This process's first CUDA device, on which every choice is made."""
     try:
         # Starting JAX's back end also loads the cuDNN that we must share.
         device = jax.local_devices(backend="cuda")[0]
@@ -69,10 +69,16 @@ def _find() -> Gpu | None:
         return None
     major, minor = device.compute_capability.split(".")
     architecture = 10 * int(major) + int(minor[0])
-    return _start_cudnn(Gpu(device, device.local_hardware_id, device.device_kind, architecture))
+    return Gpu(device, device.local_hardware_id, device.device_kind, architecture)
+
+
+@functools.cache
+def _find() -> Gpu | None:
+    gpu = first_gpu()
+    return gpu and _start_cudnn(gpu)
 
 
 def local_gpu() -> Gpu | None:
-    """This process's first CUDA device, on which every choice is made."""
+    """The first GPU, once cuDNN has been started on it."""
     with _lock:
         return _find()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_cudnn_ops.ffi import Attributes, Call, extension
 from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Tensor
+from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Sizes, Tensor
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
 
 _BLOCK = 2**20
@@ -40,6 +40,11 @@ class _Memory(NamedTuple):
     size: int
 
 
+def _empty(gpu: Gpu, shape: Sizes) -> jax.Array:
+    with jax.default_device(gpu.device):
+        return jax.lax.empty(shape, jnp.uint8)
+
+
 def _allocate(gpu: Gpu, size: int) -> _Memory:
     """Borrows from JAX's pool."""
     room = free_bytes(gpu)
@@ -52,9 +57,8 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     if 4 * rounded * _BLOCK < room:
         blocks = rounded
     try:
-        with jax.default_device(gpu.device):
-            # Waiting also lets earlier work finish, which may still be using this memory.
-            owner = jax.lax.empty((blocks, _BLOCK), jnp.uint8).block_until_ready()
+        # Waiting also lets earlier work finish, which may still be using this memory.
+        owner = _empty(gpu, (blocks, _BLOCK)).block_until_ready()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise NoRoomError from error
@@ -62,12 +66,21 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     return _Memory(owner, owner.unsafe_buffer_pointer(), blocks * _BLOCK)
 
 
+def _helper_call(kernel: str, dtype: str) -> Call:
+    return Call("kernel", {"kernel": kernel, "ELEMENT": dtype})
+
+
 def _helper_calls(problem: Problem) -> list[Call]:
     """The kernels that a problem's bench launches."""
     filled = {"uint8", *(tensor.dtype for tensor in problem.tensors)}
-    kernels = [("fill", dtype) for dtype in filled]
-    kernels += [("compare", tensor.dtype) for tensor in problem.results]
-    return [Call("kernel", {"kernel": name, "ELEMENT": dtype}) for name, dtype in kernels]
+    fills = [_helper_call("fill", dtype) for dtype in filled]
+    return fills + [_helper_call("compare", tensor.dtype) for tensor in problem.results]
+
+
+def start_compilers(gpu: Gpu) -> None:
+    """Gives NVRTC and XLA a first job each, of the kind that every bench has for them."""
+    start_compiling(_helper_call("fill", "uint8"), gpu)
+    _empty(gpu, (1,))
 
 
 class Bench:
@@ -129,8 +142,7 @@ class Bench:
 
     def _helper(self, kernel: str, tensor: Tensor, addresses: list[int], *scalars: int) -> None:
         attributes: Attributes = {
-            "kernel": kernel,
-            "ELEMENT": tensor.dtype,
+            **_helper_call(kernel, tensor.dtype).attributes,
             "threads": min(tensor.size, _HELPER_THREADS),
             "slice_bytes": [tensor.nbytes] * len(addresses),
             "scalars": [tensor.size, *scalars],
