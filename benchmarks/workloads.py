@@ -74,7 +74,7 @@ class Workload:
         )
         element_us = _ITEM_SIZES[self.dtype] / _BYTES_A_MICROSECOND
         if not parameters:
-            return element_us * (2 * (x + y) if self.family == "pool" else 5 * x)
+            return element_us * (2 * (x + y) if self.op.endswith("_pool") else 5 * x)
         positions = x // self.channels if self.op == "conv_transpose" else y // self.features
         arithmetic_us = 2 * positions * parameters[0] / _OPERATIONS_A_MICROSECOND[self.dtype]
         return (3 if self.has_gradients else 1) * max(

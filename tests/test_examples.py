@@ -62,3 +62,14 @@ def test_the_benchmarks_three_contenders_compute_the_same(number, monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]):
         for layer in (jax_layers.our_layer, jax_layers.lax_layer):
             assert_close(jax_layers.step_of(layer(workload), workload)(*arguments), expected)
+
+
+def test_a_workloads_floor_follows_its_batch(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import workloads
+
+    for full in workloads.load_workloads():
+        assert workloads.with_batch(full, full.batch).floor_us == full.floor_us, full.name
+    pool = next(w for w in workloads.every_workload() if w.name == "resnet_max@64")
+    moved_bytes = 2 * 64 * 64 * (112**2 + 56**2) * 2  # Two passes, in bf16.
+    assert pool.floor_us == pytest.approx(moved_bytes / 3e6)
