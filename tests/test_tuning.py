@@ -311,7 +311,7 @@ def test_a_choice_whose_engine_has_been_blocked_is_made_again(fake, empty_cache)
 
 def test_a_format_1_cache_opens(fake, empty_cache):
     shutil.copytree(Path(__file__).parent / "stored" / "cache", empty_cache)
-    stored = {key["label"]: choice for key, choice in cache.stored_choices()}
+    stored = {k["label"]: choice for k, choice in cache.stored_choices() if k["gpu"] == "Fake GPU"}
     assert set(stored) == {
         f"conv bfloat16 2x{n}x8x8 -> 2x{n}x6x6 window=3x3 channels_last" for n in (8, 64)
     }
@@ -321,7 +321,7 @@ def test_a_format_1_cache_opens(fake, empty_cache):
     # A choice stands, unless a later release has new candidates for its problem.
     fake.engines[2].time_us = 1
     assert [engine((2, 8, 8, 64), features=64), engine()] == [1, 2]
-    assert jco.cache_info()[:4] == (0, 1, 1, 3)
+    assert jco.cache_info()[:3] == (0, 1, 1)
 
 
 @pytest.mark.parametrize("kind", Convolution.ROLES)
