@@ -1,4 +1,4 @@
-"""The one place that reaches into JAX's internals: its primitives' rules, and its back ends."""
+"""The one place that reaches into JAX's internals."""
 
 import math
 from collections.abc import Callable
@@ -31,11 +31,6 @@ _PARAMETERS = {
 }
 
 
-def is_running(platform: str) -> bool:
-    """Whether JAX has started that back end. Its public functions would start it."""
-    return platform in jax._src.xla_bridge._backends
-
-
 def _lax_primitives() -> list[Any]:
     """Found by tracing, which shows that lax still emits them, and starts no back end."""
 
@@ -53,20 +48,12 @@ def _lax_primitives() -> list[Any]:
     return [equations[name].primitive for name in _PARAMETERS]
 
 
-def wrap_lax_rules(
-    platform: str, wrap: Callable[[Any, Rule], Rule], watch: Callable[..., None]
-) -> Callable[[], None]:
-    """Replaces each lowering rule by `wrap(primitive, rule)`, and returns what undoes it.
-
-    Meanwhile, tracing a max pool's gradient calls `watch(name, operands, result, params)`.
-    """
+def wrap_lax_rules(platform: str, wrap: Callable[[Any, Rule], Rule]) -> Callable[[], None]:
+    """Replaces each lowering rule by `wrap(primitive, rule)`, and returns what undoes it."""
     try:
-        is_running(platform)  # So that it fails here, and not in a trace.
         table = mlir._platform_specific_lowerings[platform]
         before = {primitive: table.get(primitive) for primitive in _lax_primitives()}
         rules = {p: (entry or mlir._lowerings[p]).rule for p, entry in before.items()}
-        watched = next(p for p in before if p.name == "select_and_scatter_add")
-        abstract_eval = watched.abstract_eval
     except (AttributeError, KeyError, TypeError) as error:
         raise RuntimeError(
             f"install() cannot work on JAX {jax.__version__}, whose internals have moved "
@@ -74,17 +61,10 @@ def wrap_lax_rules(
             "conv_transpose and nn do not need it."
         ) from error
 
-    def evaluate_and_tell(*operands: Any, **params: Any) -> Any:
-        result, effects = abstract_eval(*operands, **params)
-        watch(watched.name, operands, result, params)
-        return result, effects
-
-    watched.def_effectful_abstract_eval(evaluate_and_tell)
     for primitive, rule in rules.items():
         mlir.register_lowering(primitive, wrap(primitive, rule), platform=platform)
 
     def undo() -> None:
-        watched.def_effectful_abstract_eval(abstract_eval)
         for primitive, entry in before.items():
             if entry is None:
                 del table[primitive]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,9 +13,7 @@ from jax_cudnn_ops.config import current_options
 from jax_cudnn_ops.equations.takeover import Takeover, takeover_of
 from jax_cudnn_ops.primitives.core import Decision, decide, device_count, lower
 from jax_cudnn_ops.primitives.sharding import with_auto_axes
-from jax_cudnn_ops.tuning import head_start
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.foresight import expect
 
 _PLATFORM = "cuda"
 
@@ -53,26 +51,6 @@ def _rerouted(primitive: Any, lax_rule: compat.Rule) -> compat.Rule:
     return rule
 
 
-def _expect_traced(
-    name: str, operands: Sequence[Any], result: Any, params: Mapping[str, Any]
-) -> None:
-    takeover = takeover_of(name, operands, [result], params)
-    if takeover and not takeover.left:
-        for problem in takeover.calls:
-            expect(problem, current_options())
-
-
-@functools.cache
-def _listen_for_traces() -> None:
-    """JAX records a scalar, the time, whenever it starts to trace, lower or compile."""
-
-    def listener(*_: Any, **__: Any) -> None:
-        if _undo and compat.is_running(_PLATFORM):
-            head_start.begin()
-
-    jax.monitoring.register_scalar_listener(listener)
-
-
 def install() -> contextlib.AbstractContextManager[Any]:
     """Routes lax's convolutions and pooling, in every thread, until `uninstall()`.
 
@@ -83,9 +61,8 @@ def install() -> contextlib.AbstractContextManager[Any]:
     scope = contextlib.ExitStack()
     with _lock:
         if _undo is None:
-            _undo = compat.wrap_lax_rules(_PLATFORM, _rerouted, _expect_traced)
+            _undo = compat.wrap_lax_rules(_PLATFORM, _rerouted)
             _in_force.set_global(True)
-            _listen_for_traces()
             scope.callback(uninstall)
     return scope
 

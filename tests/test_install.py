@@ -127,7 +127,6 @@ def test_it_starts_no_back_end():
     [
         lambda patch: patch.delattr(mlir, "_platform_specific_lowerings"),
         lambda patch: patch.setattr(mlir, "_lowerings", {}),
-        lambda patch: patch.delattr(jax._src, "xla_bridge"),
         lambda patch: patch.setitem(compat._PARAMETERS, "reduce_window_sum", {"padding"}),
     ],
 )

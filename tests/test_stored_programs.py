@@ -25,18 +25,13 @@ STEP = jax.grad(functools.partial(loss, lax), (0, 1))
 
 def test_a_second_process_finds_the_program_in_jaxs_cache(tmp_path):
     program = """
-        import contextlib, functools, json, sys, threading
+        import contextlib, functools, json, sys
         sys.path.insert(0, sys.argv[1])
         import jax, data_parallel, host
         import jax_cudnn_ops as jco
 
-        def note(name, **_):
-            # The head start compiles a program too, in a thread of its own.
-            if threading.current_thread() is threading.main_thread():
-                events.append(name)
-
         events = []
-        jax.monitoring.register_event_listener(note)
+        jax.monitoring.register_event_listener(lambda name, **_: events.append(name))
         step = jax.jit(jax.grad(functools.partial(data_parallel.loss, jax.lax)))
         on_gpu = jax.default_backend() == "gpu"
         with contextlib.nullcontext() if on_gpu else host.handlers(), jco.install():

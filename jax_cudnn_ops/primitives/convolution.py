@@ -24,7 +24,6 @@ from jax_cudnn_ops.problem import Convolution
 from jax_cudnn_ops.routes.reference.arithmetic import widened
 from jax_cudnn_ops.routes.reference.convolution import apply_epilogue
 from jax_cudnn_ops.routes.reference.same_shape import activation_derivative
-from jax_cudnn_ops.tuning.foresight import expect
 
 _IMAGE, _FILTER, _OUTPUT = range(3)
 _KIND_COMPUTING = {roles[2]: kind for kind, roles in Convolution.ROLES.items()}
@@ -48,7 +47,6 @@ def _transpose(
     kind = _KIND_COMPUTING[roles[operand]]
     arrays = (known[role].astype(problem.dtype) for role in problem.ROLES[kind][:2])
     transposed = replace(problem, kind=kind, result_dtype=problem.dtype)
-    expect(transposed, options)
     return convolve(transposed, options, *arrays)
 
 

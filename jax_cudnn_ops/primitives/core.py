@@ -18,7 +18,6 @@ from jax_cudnn_ops.errors import UnsupportedError
 from jax_cudnn_ops.problem import Problem
 from jax_cudnn_ops.routes import reference
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.foresight import compile_expected
 from jax_cudnn_ops.tuning.selection import choose, effective_options, slicing_for
 
 Axes = Sequence[int | None]
@@ -87,7 +86,6 @@ class Decision(NamedTuple):
 
 def decide(problem: Problem, options: Options, devices: int) -> Decision:
     """How a problem runs on CUDA."""
-    compile_expected(devices)
     options = effective_options(problem, options)
     slicing = slicing_for(problem, devices)
     choice = choose(problem, options, slicing)

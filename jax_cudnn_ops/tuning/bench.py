@@ -77,12 +77,6 @@ def _helper_calls(problem: Problem) -> list[Call]:
     return fills + [_helper_call("compare", tensor.dtype) for tensor in problem.results]
 
 
-def start_compilers(gpu: Gpu) -> None:
-    """Gives NVRTC and XLA a first job each, of the kind that every bench has for them."""
-    start_compiling(_helper_call("fill", "uint8"), gpu)
-    _empty(gpu, (1,))
-
-
 class Bench:
     """Random operands for one problem, two sets of results, and a workspace."""
 

@@ -49,11 +49,6 @@ def _text(key: dict[str, Any]) -> str:
     return json.dumps(key, sort_keys=True)
 
 
-def is_stored(problem: Problem, options: Options, gpu: Gpu, version: int) -> bool:
-    folder, key = options.cache_dir, _key(problem, options, gpu, version)
-    return bool(folder and Store(folder, "choices").read(key, bool))
-
-
 def remembered(
     problem: Problem,
     options: Options,

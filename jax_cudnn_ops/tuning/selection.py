@@ -16,18 +16,16 @@ from jax_cudnn_ops.problem import FLOATS, Problem
 from jax_cudnn_ops.routes import left_to_xla
 from jax_cudnn_ops.routes.route import INDEX_LIMIT
 from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
-from jax_cudnn_ops.tuning.cache import is_stored, remembered
+from jax_cudnn_ops.tuning.cache import remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.faults import Faults
-from jax_cudnn_ops.tuning.heat import compile_entries, entries_of
 from jax_cudnn_ops.tuning.heuristic import ahead_of_time, first_trusted
 from jax_cudnn_ops.tuning.race import race
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
 from jax_cudnn_ops.tuning.vetting import vetted
 
 _MOST_PIECES = 2**16  # Each is a launch.
-_LIKELY_VARIANTS = 2  # Later ones are often ruled out by the times of these.
 
 
 def slicing_for(problem: Problem, devices: int) -> Slicing:
@@ -90,22 +88,6 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
         for call in (choice.call(problem, options), *choice.mending_calls(problem)):
             ensure_compiled(call, gpu, options)
     return choice
-
-
-def anticipate(problem: Problem, options: Options, devices: int) -> None:
-    """Starts to compile the kernels that choosing for `problem` would have to wait for."""
-    options = effective_options(problem, options)
-    is_raced = options.selection != "heuristic" and not (problem.is_symbolic or problem.scattered)
-    if not is_raced or left_to_xla(problem, options):
-        return
-    problem = slicing_for(problem, devices).one_slice(problem)
-    (variants, _), gpu = find_variants(problem, options), local_gpu()
-    for variant in variants[:_LIKELY_VARIANTS]:
-        ours = variant._replace(routes=[route for route in variant.routes if route.name != "cudnn"])
-        if ours.routes and gpu and not gpu.fault:
-            if not is_stored(problem, options, gpu, _version(variants)):
-                compile_entries(ours, entries_of(ours, gpu, options), gpu, options)
-            return
 
 
 def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
