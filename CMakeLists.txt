@@ -23,16 +23,21 @@ print(*(distribution(name).locate_file(f'{at}/include') for name, at in folders.
   OUTPUT_STRIP_TRAILING_WHITESPACE
   COMMAND_ERROR_IS_FATAL ANY)
 
-# The CUDA sources are embedded as text, for NVRTC to compile at run time.
-file(GLOB KERNELS CONFIGURE_DEPENDS csrc/kernels/*.cu)
+# The CUDA sources are embedded as text, and handed to NVRTC as headers at run time.
+file(GLOB KERNELS CONFIGURE_DEPENDS csrc/kernels/*/*.cu csrc/kernels/*/*.cuh csrc/kernels/*/*.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${KERNELS})
-set(EMBEDDED "")
 foreach(kernel IN LISTS KERNELS)
-  get_filename_component(name "${kernel}" NAME_WE)
+  file(RELATIVE_PATH name "${CMAKE_CURRENT_SOURCE_DIR}/csrc" "${kernel}")
   file(READ "${kernel}" source)
-  string(APPEND EMBEDDED "{\"${name}\", R\"cuda(${source})cuda\"},\n")
+  string(APPEND NAMES "\"${name}\",\n")
+  string(APPEND TEXTS "R\"cuda(${source})cuda\",\n")
 endforeach()
-file(CONFIGURE OUTPUT kernel_sources.inc CONTENT "@EMBEDDED@" @ONLY)
+string(SHA256 DIGEST "${TEXTS}")
+file(CONFIGURE OUTPUT kernel_sources.inc @ONLY CONTENT "
+const char* const kSourceNames[] = {@NAMES@};
+const char* const kSourceTexts[] = {@TEXTS@};
+const char* const kSourcesDigest = \"@DIGEST@\";
+")
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
 nanobind_add_module(_extension NB_SUPPRESS_WARNINGS ${SOURCES})

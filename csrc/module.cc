@@ -8,11 +8,13 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "ops/block_list.h"
-#include "ops/compiler.h"
-#include "ops/engines.h"
-#include "ops/plans.h"
-#include "ops/signatures.h"
+#include "cudnn/block_list.h"
+#include "cudnn/engines.h"
+#include "cudnn/plans.h"
+#include "cudnn/signatures.h"
+#include "jit/compiler.h"
+#include "jit/kernel_plan.h"
+#include "jit/launch.h"
 #include "runtime/code_cache.h"
 #include "runtime/handler.h"
 #include "runtime/stopwatch.h"
@@ -29,6 +31,13 @@ struct Family {
   SignatureReader read;
   XLA_FFI_Handler* instantiate;
 };
+
+template <typename Result, typename... Rest>
+auto OnValues(Result (*function)(const Attributes&, Rest...)) {
+  return [function](Values values, Rest... rest) {
+    return function(Attributes(std::move(values)), rest...);
+  };
+}
 
 template <PlanFactory factory, SignatureReader read>
 constexpr Family kFamily{factory, read, Instantiate<factory, read>};
@@ -60,11 +69,13 @@ void BindHandlers(nb::module_& module) {
   });
   module.def("buffers_of", [](const std::string& family, Values values) {
     const Attributes attributes(std::move(values));
-    std::vector<std::pair<std::string, int64_t>> buffers;
-    for (const Slice& slice : CheckedSignature(kFamilies.at(family).read, attributes).buffers()) {
-      buffers.emplace_back(slice.dtype, slice.elements);
-    }
-    return buffers;
+    const auto describe = [](const std::vector<Slice>& slices) {
+      std::vector<std::pair<std::string, int64_t>> buffers;
+      for (const Slice& slice : slices) buffers.emplace_back(slice.dtype, slice.elements);
+      return buffers;
+    };
+    const Signature signature = CheckedSignature(kFamilies.at(family).read, attributes);
+    return std::pair(describe(signature.operands), describe(signature.results));
   });
   module.def("execution_count", ExecutionCount);
   module.def("live_plan_count", LivePlanCount);
@@ -85,6 +96,15 @@ void BindLibraries(nb::module_& module) {
     std::pair<int, int> version;
     JCO_NVRTC(nvrtcVersion, &version.first, &version.second);
     return version;
+  });
+  module.def("device_properties", [](int ordinal) {
+    const Device& device = Device::Get(ordinal);
+    return std::map<std::string, int>{
+        {"multiprocessors", device.Attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)},
+        {"clock_khz", device.Attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)},
+        {"memory_clock_khz", device.Attribute(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)},
+        {"memory_bus_bits", device.Attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)},
+        {"shared_bytes", device.Attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)}};
   });
   module.def(
       "start_cudnn",
@@ -133,19 +153,36 @@ void BindTuning(nb::module_& module) {
                           Attributes(std::move(values)));
       },
       WithoutGil());
+  module.def(
+      "set_bytes",
+      [](int ordinal, uintptr_t address, size_t count, uint8_t value) {
+        SetBytes(Device::Get(ordinal), address, count, value);
+      },
+      WithoutGil());
   module.def("read_doubles", [](int ordinal, uintptr_t address, size_t count) {
     return ReadDoubles(Device::Get(ordinal), address, count);
   });
 }
 
+void BindLaunches(nb::module_& module) {
+  nb::class_<Stage>(module, "Stage")
+      .def_ro("function", &Stage::function)
+      .def_ro("blocks", &Stage::blocks)
+      .def_ro("scalars", &Stage::scalars)
+      .def_ro("shared_bytes", &Stage::shared_bytes);
+  nb::class_<Launch>(module, "Launch")
+      .def_ro("stages", &Launch::stages)
+      .def_ro("workspace_bytes", &Launch::workspace_bytes)
+      .def_ro("threads", &Launch::threads)
+      .def_prop_ro("shared_bytes", &Launch::shared_bytes);
+  module.def("describe_launch", OnValues(DescribeLaunch));
+  module.attr("DEFAULT_THREADS") = kDefaultThreads;
+}
+
 void BindCompiledCode(nb::module_& module) {
-  module.def("kernel_source",
-             [](Values values) { return KernelSource(Attributes(std::move(values))); });
-  module.def("kernel_key", [](Values values, int architecture) {
-    return KernelKey(Attributes(std::move(values)), architecture);
-  });
-  module.def("convolution_key",
-             [](Values values) { return ConvolutionKey(Attributes(std::move(values))); });
+  module.def("kernel_source", OnValues(KernelSource));
+  module.def("kernel_key", OnValues(KernelKey));
+  module.def("plan_key", OnValues(ConvolutionKey));
   module.def(
       "compile_kernel",
       [](Values values, int architecture) {
@@ -174,5 +211,6 @@ NB_MODULE(_extension, module) {
   jco::BindHandlers(module);
   jco::BindLibraries(module);
   jco::BindTuning(module);
+  jco::BindLaunches(module);
   jco::BindCompiledCode(module);
 }

@@ -6,12 +6,12 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import configure, options
+from jax_cudnn_ops.adoption.install import install, uninstall
+from jax_cudnn_ops.core.custom_call import export_checks
+from jax_cudnn_ops.core.errors import CudnnError, UnsupportedError
+from jax_cudnn_ops.core.options import configure, options
+from jax_cudnn_ops.diagnostics.explain import explain
 from jax_cudnn_ops.drop_in import conv_general_dilated, conv_transpose
-from jax_cudnn_ops.errors import CudnnError, UnsupportedError
-from jax_cudnn_ops.ffi import export_checks
-from jax_cudnn_ops.override import install, uninstall
-from jax_cudnn_ops.report import explain
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache
 
 __all__ = [

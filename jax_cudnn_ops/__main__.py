@@ -9,9 +9,9 @@ from importlib.metadata import version
 import jax
 from tabulate import tabulate
 
-from jax_cudnn_ops.config import current_options
-from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.gpu import cudnn_folders, local_gpu
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.gpu import cudnn_folders, local_gpu
+from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache, stored_choices
 
 

@@ -12,11 +12,11 @@ import jax
 from jax import lax
 from jax.extend.core import Literal
 
-from jax_cudnn_ops.config import Options, current_options
-from jax_cudnn_ops.equations.convolution import Recipe, read_convolution
-from jax_cudnn_ops.primitives.convolution import convolve
-from jax_cudnn_ops.primitives.sharding import with_auto_axes
-from jax_cudnn_ops.primitives.staging import staged
+from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.core.sharding import with_auto_axes
+from jax_cudnn_ops.core.staging import staged
+from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
+from jax_cudnn_ops.ops.convolution.rules import convolve
 
 
 def conv_general_dilated(
@@ -106,13 +106,17 @@ def _rerouted(call: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array) ->
 
     result: Any = last.outvars[0].aval
     lhs, rhs = operands(last)
-    recipe = read_convolution(jax.typeof(lhs), jax.typeof(rhs), result, **last.params)
-    run = staged(_follow, recipe, current_options(), result.weak_type)
+    convolution = read_convolution(jax.typeof(lhs), jax.typeof(rhs), result, **last.params)
+    run = staged(_evaluate, convolution, current_options(), result.weak_type)
     return with_auto_axes(run, result.sharding, lhs, rhs)
 
 
-def _follow(recipe: Recipe, options: Options, weak_type: bool, *operands: jax.Array) -> jax.Array:
-    result = recipe.follow(functools.partial(convolve, recipe.problem, options), *operands)
+def _evaluate(
+    convolution: Equation, options: Options, weak_type: bool, *operands: jax.Array
+) -> jax.Array:
+    result = convolution.evaluate(
+        functools.partial(convolve, convolution.problem, options), *operands
+    )
     if not weak_type:
         return result
     return lax.convert_element_type_p.bind(

@@ -14,14 +14,17 @@ Device& Device::Get(int ordinal) {
 }
 
 Device::Device(int ordinal) {
-  CUdevice device;
-  int major, minor;
   JCO_DRIVER(cuInit, 0);
-  JCO_DRIVER(cuDeviceGet, &device, ordinal);
-  JCO_DRIVER(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
-  JCO_DRIVER(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
-  JCO_DRIVER(cuDevicePrimaryCtxRetain, &context_, device);
-  architecture_ = 10 * major + minor;
+  JCO_DRIVER(cuDeviceGet, &device_, ordinal);
+  JCO_DRIVER(cuDevicePrimaryCtxRetain, &context_, device_);
+  architecture_ = 10 * Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                  Attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+}
+
+int Device::Attribute(CUdevice_attribute attribute) const {
+  int value;
+  JCO_DRIVER(cuDeviceGetAttribute, &value, attribute, device_);
+  return value;
 }
 
 cudnnHandle_t Device::handle() {

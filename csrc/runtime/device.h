@@ -15,6 +15,7 @@ class Device {
   CUcontext context() const { return context_; }
   // The compute capability, as 90 for 9.0.
   int architecture() const { return architecture_; }
+  int Attribute(CUdevice_attribute attribute) const;
 
   // These two need an ActiveDevice.
   cudnnHandle_t handle();
@@ -24,6 +25,7 @@ class Device {
   friend class ActiveDevice;
   explicit Device(int ordinal);
 
+  CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   int architecture_ = 0;
   cudnnHandle_t handle_ = nullptr;

@@ -30,6 +30,7 @@ struct DriverApi {
   JCO_SYMBOL(cuEventDestroy);
   JCO_SYMBOL(cuEventElapsedTime);
   JCO_SYMBOL(cuEventRecord);
+  JCO_SYMBOL(cuFuncSetAttribute);
   JCO_SYMBOL(cuGetErrorName);
   JCO_SYMBOL(cuGraphDestroy);
   JCO_SYMBOL(cuGraphExecDestroy);
@@ -40,6 +41,7 @@ struct DriverApi {
   JCO_SYMBOL(cuLaunchKernel);
   JCO_SYMBOL(cuMemGetInfo);
   JCO_SYMBOL(cuMemcpyDtoH);
+  JCO_SYMBOL(cuMemsetD8Async);
   JCO_SYMBOL(cuModuleGetFunction);
   JCO_SYMBOL(cuModuleLoadData);
   JCO_SYMBOL(cuModuleUnload);

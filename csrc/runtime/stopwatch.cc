@@ -84,6 +84,12 @@ std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int l
   }
 }
 
+void SetBytes(Device& device, uintptr_t address, size_t count, uint8_t value) {
+  CurrentContext context(device);
+  JCO_DRIVER(cuMemsetD8Async, address, value, count, TimingStream(device));
+  JCO_DRIVER(cuStreamSynchronize, TimingStream(device));
+}
+
 std::vector<double> ReadDoubles(Device& device, uintptr_t address, size_t count) {
   CurrentContext context(device);
   std::vector<double> values(count);

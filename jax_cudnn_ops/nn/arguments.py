@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_ops.problem import FLOATS, Sizes
+from jax_cudnn_ops.core.problem import FLOATS, Sizes
 
 Size = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.equations.convolution import precision_name
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.problem import Sizes
+from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
 from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments
 from jax_cudnn_ops.nn.dispatch import dispatch
-from jax_cudnn_ops.primitives.convolution import convolve
-from jax_cudnn_ops.primitives.sharding import keeping, with_auto_axes
-from jax_cudnn_ops.problem import ACTIVATIONS, Convolution, Sizes
-from jax_cudnn_ops.routes.reference.arithmetic import widened
+from jax_cudnn_ops.ops.activation.reference import ACTIVATE
+from jax_cudnn_ops.ops.convolution.equation import precision_name
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.convolution.rules import convolve
 
 
 def _precision(call: WindowedArguments, precision: Any) -> str:
@@ -64,8 +66,8 @@ def _conv_padding(
 def _activation(call: WindowedArguments, activation: Any) -> str | None:
     name = activation.lower() if isinstance(activation, str) else activation
     call.require(
-        name is None or name in ACTIVATIONS,
-        f"activation must be None or one of {ACTIVATIONS}, got {activation!r}",
+        name is None or name in tuple(ACTIVATE),
+        f"activation must be None or one of {tuple(ACTIVATE)}, got {activation!r}",
     )
     return name
 

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_ops.config import Options, current_options
-from jax_cudnn_ops.primitives.sharding import is_scattered, keeping, with_auto_axes
-from jax_cudnn_ops.primitives.staging import staged
-from jax_cudnn_ops.problem import Convolution, Problem, SameShape
+from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.core.staging import staged
 
 
 def _in_layout(
@@ -33,10 +33,7 @@ def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> 
     batch_axes = [0 if tensor.batched else None for tensor in problem.operands]
     scattered = is_scattered([jax.typeof(array) for array in arrays], batch_axes)
     problem = dataclasses.replace(problem, scattered=scattered)
-    x = arrays[0]
-    kept = (
-        [0] if isinstance(problem, Convolution) else [0, x.ndim - 1 if problem.channels_last else 1]
-    )
-    out_sharding = keeping(range(x.ndim) if isinstance(problem, SameShape) else kept, *arrays)
+    order = problem.axis_order(problem.operands[0])
+    out_sharding = keeping([order.index(axis) for axis in problem.sharded_axes], *arrays)
     run = staged(_in_layout, body, problem, current_options())
     return with_auto_axes(run, out_sharding, *arrays)

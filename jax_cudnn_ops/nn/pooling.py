@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments, is_sequence
 from jax_cudnn_ops.nn.dispatch import dispatch
-from jax_cudnn_ops.primitives.pooling import pool, pool_with_taps, unpool
-from jax_cudnn_ops.problem import Pooling, Sizes, Unpooling
-from jax_cudnn_ops.routes.reference.pooling import positions_of, window_bounds
+from jax_cudnn_ops.ops.pooling.problem import Pooling
+from jax_cudnn_ops.ops.pooling.reference import positions_of, window_bounds
+from jax_cudnn_ops.ops.pooling.rules import pool, pool_with_taps
+from jax_cudnn_ops.ops.unpooling.problem import Unpooling
+from jax_cudnn_ops.ops.unpooling.rules import unpool
 
 OutputSize = int | Sequence[int | None] | None
 _INDEX_LIMIT = 2**31  # Indices are int32.

@@ -8,8 +8,10 @@ from jax.typing import ArrayLike
 
 from jax_cudnn_ops.nn.arguments import Arguments
 from jax_cudnn_ops.nn.dispatch import dispatch
-from jax_cudnn_ops.primitives.same_shape import apply
-from jax_cudnn_ops.problem import SameShape
+from jax_cudnn_ops.ops.activation import Activation
+from jax_cudnn_ops.ops.lrn.problem import Lrn
+from jax_cudnn_ops.ops.same_shape import apply
+from jax_cudnn_ops.ops.softmax.problem import Softmax
 
 
 def _apply(function: str, x: ArrayLike, axis: Any = None) -> jax.Array:
@@ -26,7 +28,7 @@ def _apply(function: str, x: ArrayLike, axis: Any = None) -> jax.Array:
     # The first axis is the batch, along which calls are split and vmap folds.
     added = (1, 1) if array.ndim == 0 else (1,) if axis == 0 else ()
     batched = array.reshape(*added, *array.shape) if added else array
-    problem = SameShape(
+    problem = (Activation if axis is None else Softmax)(
         kind="forward",
         function=function,
         dtype=dtype,
@@ -77,7 +79,7 @@ def local_response_norm(
     array = call.arrays["x"]
     call.require(array.ndim >= 3, "x must have a batch axis, channels and at least 1 spatial axis")
     batch, *sample = array.shape
-    problem = SameShape(
+    problem = Lrn(
         kind="forward",
         function="lrn",
         dtype=call.float_dtype(),

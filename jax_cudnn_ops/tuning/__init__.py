@@ -1,1 +1,1 @@
-"""Choosing among the routes' candidates, and remembering the choice."""
+"""Chooses among candidates, and remembers the choice. It knows no operation or route by name."""

@@ -1,6 +1,5 @@
 """Device memory and test data on which to time and compare a problem's candidates."""
 
-import math
 import sys
 from collections.abc import Sequence
 from concurrent.futures import wait
@@ -9,20 +8,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_cudnn_ops.ffi import Attributes, Call, extension
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.problem import Convolution, Pooling, Problem, Sizes, Tensor
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import Attributes, Call
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.problem import FLOATS, Distribution, Problem, Sizes, Tensor
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
 
 _BLOCK = 2**20
 _FEWEST_BLOCKS = 32
 _MOST_SPARE_BLOCKS = 256
 _ALIGNMENT = 256
-_HELPER_THREADS = 2**17
-_POISON = 0
-# Of the largest magnitude: a few roundings of the result, or the accumulator's drift.
-_TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-3, "float64": 1e-10}
-_TF32_TOLERANCE = 5e-3
+# As every byte, NaN in a float of any width.
+_POISON = 0xFF
 
 
 class NoRoomError(Exception):
@@ -66,15 +63,15 @@ def _allocate(gpu: Gpu, size: int) -> _Memory:
     return _Memory(owner, owner.unsafe_buffer_pointer(), blocks * _BLOCK)
 
 
-def _helper_call(kernel: str, dtype: str) -> Call:
-    return Call("kernel", {"kernel": kernel, "ELEMENT": dtype})
+def _fill_call(tensor: Tensor, seed: int, data: Distribution) -> Call:
+    values: Attributes = {"range": [data.least, data.most], "exponent": data.exponent, "seed": seed}
+    return Call(
+        "kernel", {"kernel": "fill", "ELEMENT": tensor.dtype, "count": tensor.size, **values}
+    )
 
 
-def _helper_calls(problem: Problem) -> list[Call]:
-    """The kernels that a problem's bench launches."""
-    filled = {"uint8", *(tensor.dtype for tensor in problem.tensors)}
-    fills = [_helper_call("fill", dtype) for dtype in filled]
-    return fills + [_helper_call("compare", tensor.dtype) for tensor in problem.results]
+def _compare_call(tensor: Tensor) -> Call:
+    return Call("kernel", {"kernel": "compare", "ELEMENT": tensor.dtype, "count": tensor.size})
 
 
 class Bench:
@@ -82,7 +79,11 @@ class Bench:
 
     def __init__(self, problem: Problem, gpu: Gpu) -> None:
         self._problem, self._gpu = problem, gpu
-        compiling = [start_compiling(call, gpu) for call in _helper_calls(problem)]
+        fills = [
+            _fill_call(t, seed, problem.test_data(t)) for seed, t in enumerate(problem.operands)
+        ]
+        calls = [*fills, *map(_compare_call, problem.results)]
+        compiling = [start_compiling(call, gpu) for call in calls]
         tensors = [*problem.operands, *problem.results, *problem.results, Tensor((2,), "float64")]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
         self._memory = _allocate(gpu, sum(sizes))
@@ -96,11 +97,8 @@ class Bench:
         self._operands = addresses[:operands]
         self._results = addresses[operands : operands + results], addresses[operands + results :]
         wait(compiling)
-        for seed, (tensor, address) in enumerate(zip(problem.operands, self._operands)):
-            bound = 256
-            if isinstance(problem, Pooling) and tensor.dtype != problem.dtype:
-                bound = math.prod(problem.window)  # These are taps.
-            self._fill(tensor, address, seed, bound)
+        for fill, address in zip(fills, self._operands):
+            self._launch(fill, address)
 
     def time(self, plan: extension.Plan, launches: int = 1, rounds: int = 1) -> list[float]:
         """Microseconds a launch, in each round. The plan may be for a smaller problem."""
@@ -108,9 +106,11 @@ class Bench:
 
     def agree(self, first: extension.Plan, second: extension.Plan) -> bool:
         """Whether two plans write the same results, every element of them."""
-        for seed, (plan, addresses) in enumerate(zip((first, second), self._results)):
+        for number, (plan, addresses) in enumerate(zip((first, second), self._results)):
             for tensor, address in zip(self._problem.results, addresses):
-                self._fill(tensor, address, seed, _POISON)
+                # Integers have no NaN, so two that are left unwritten must differ.
+                poison = _POISON - number * (tensor.dtype not in FLOATS)
+                extension.set_bytes(self._gpu.ordinal, address, tensor.nbytes, poison)
             self._run(plan, addresses, 1, 1)
         return all(map(self._match, self._problem.results, *self._results))
 
@@ -123,22 +123,10 @@ class Bench:
         return plan.time([*self._operands, *results], self._workspace.address, launches, rounds)
 
     def _match(self, tensor: Tensor, first: int, second: int) -> bool:
-        self._fill(Tensor((16,), "uint8"), self._extremes, 0, 1)
-        self._helper("compare", tensor, [first, second, self._extremes])
+        extension.set_bytes(self._gpu.ordinal, self._extremes, 16, 0)
+        self._launch(_compare_call(tensor), first, second, self._extremes)
         difference, magnitude = extension.read_doubles(self._gpu.ordinal, self._extremes, 2)
-        problem, tolerance = self._problem, _TOLERANCES.get(tensor.dtype, 0.0)
-        if isinstance(problem, Convolution) and problem.uses_tf32:
-            tolerance = _TF32_TOLERANCE
-        return difference <= tolerance * magnitude
+        return difference <= self._problem.tolerance(tensor) * magnitude
 
-    def _fill(self, tensor: Tensor, address: int, seed: int, bound: int) -> None:
-        self._helper("fill", tensor, [address], seed, bound)
-
-    def _helper(self, kernel: str, tensor: Tensor, addresses: list[int], *scalars: int) -> None:
-        attributes: Attributes = {
-            **_helper_call(kernel, tensor.dtype).attributes,
-            "threads": min(tensor.size, _HELPER_THREADS),
-            "slice_bytes": [tensor.nbytes] * len(addresses),
-            "scalars": [tensor.size, *scalars],
-        }
-        extension.plan(self._gpu.ordinal, "kernel", attributes).time(addresses, 0, 1, 1)
+    def _launch(self, call: Call, *addresses: int) -> None:
+        extension.plan(self._gpu.ordinal, *call).time(addresses, 0, 1, 1)

@@ -8,18 +8,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_cudnn_ops.config import Options, current_options
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.store import Store
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.store import Store
 
 _MOST_IN_MEMORY = 4096
 _KEYED_OPTIONS = ("route", "selection", "deterministic", "allow_inexact", "workspace_limit")
-# Keys from before these fields existed must still be found, so they count only where set.
-_LATER_FIELDS = ("selects_as_lax", "features_last")
 
-# Held while choosing too: two stopwatches on one GPU would spoil each other.
+# Held while choosing too: two searches on one GPU would spoil each other's times.
 _lock = threading.RLock()
 _memory: collections.OrderedDict[tuple[Path | None, str], Choice] = collections.OrderedDict()
 _counts: collections.Counter[str] = collections.Counter()
@@ -33,15 +31,14 @@ class CacheInfo(NamedTuple):
     path: Path | None
 
 
-def _key(problem: Problem, options: Options, gpu: Gpu, version: int) -> dict[str, Any]:
-    fields = dataclasses.asdict(problem)
+def _key(problem: Problem, options: Options, gpu: Gpu, versions: Any) -> dict[str, Any]:
     return {
         "label": str(problem),
-        "problem": {name: v for name, v in fields.items() if v or name not in _LATER_FIELDS},
+        "problem": problem.key_fields(),
         "options": {name: getattr(options, name) for name in _KEYED_OPTIONS},
         "gpu": gpu.model,
         "cudnn": gpu.cudnn_version,
-        "routes": version,
+        "routes": versions,
     }
 
 
@@ -53,12 +50,12 @@ def remembered(
     problem: Problem,
     options: Options,
     gpu: Gpu,
-    version: int,
+    versions: Any,
     choose: Callable[[], Choice],
-    vet: Callable[[Any], Choice | None],
+    validate: Callable[[Any], Choice | None],
 ) -> Choice:
     """The known choice, or else `choose`'s. Heuristic choices are not worth a file."""
-    key = _key(problem, options, gpu, version)
+    key = _key(problem, options, gpu, versions)
     place = (options.cache_dir, _text(key))
     timed = options.selection != "heuristic"
     store = Store(options.cache_dir, "choices") if options.cache_dir and timed else None
@@ -67,7 +64,7 @@ def remembered(
             _counts["hits"] += 1
             _memory.move_to_end(place)
             return _memory[place]
-        if store and (choice := store.read(key, vet)):
+        if store and (choice := store.read(key, validate)):
             _counts["disk_hits"] += 1
         else:
             _counts["misses"] += 1

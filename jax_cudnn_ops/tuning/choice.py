@@ -6,19 +6,13 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from jax_cudnn_ops import ffi
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.problem import Problem, Tensor
-from jax_cudnn_ops.routes import ROUTES, reference
-from jax_cudnn_ops.routes.mending import call_for, mended, mending_of
-from jax_cudnn_ops.routes.rewrites import REWRITES, Merit, Rewritten
-from jax_cudnn_ops.routes.route import Route
-
-_SHOWN_SETTINGS = ("engine", "TILE", "CHUNK", "LANES", "BANDS", "BLOCKS")
-
-
-def spell_settings(settings: ffi.Attributes) -> list[str]:
-    return [f"{name.lower()} {settings[name]}" for name in _SHOWN_SETTINGS if name in settings]
+from jax_cudnn_ops.core import custom_call
+from jax_cudnn_ops.core.custom_call import Attributes, Call
+from jax_cudnn_ops.core.operation import operation_of, operations
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Problem, Slicing, Tensor
+from jax_cudnn_ops.core.rewrite import Priority, Rewritten
+from jax_cudnn_ops.core.route import Arrays, Candidate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,51 +20,60 @@ class Choice:
     route: str
     reason: str
     rewrites: Sequence[str] = ()
-    settings: ffi.Attributes = dataclasses.field(default_factory=dict)
+    settings: Attributes = dataclasses.field(default_factory=dict)
     time_us: float | None = None
     # The reference runs because nothing else can, which `strict` forbids.
     unsupported: bool = False
 
     @property
     def summary(self) -> str:
-        rewrites = (name.replace("_", " ") for name in self.rewrites)
-        return ", ".join([self.reason, *spell_settings(self.settings), *rewrites])
+        # A stored choice does not say which operation's route it means, but its settings do.
+        routes = (r for op in operations() for r in op.routes if r.name == self.route)
+        name = max((Candidate(route, self.settings).name for route in routes), key=len, default="")
+        rewrites = (rewrite.replace("_", " ") for rewrite in self.rewrites)
+        return ", ".join(filter(None, [self.reason, name, *rewrites]))
+
+    def candidate(self, problem: Problem) -> Candidate:
+        return Candidate(operation_of(problem).route(self.route), self.settings)
 
     def _steps(self, problem: Problem) -> list[Rewritten]:
         """The rewrites, and then the route as a step that changes nothing."""
         steps = []
         for name in self.rewrites:
-            step = REWRITES[name](problem)
+            step = operation_of(problem).rewrites[name].apply(problem)
             assert step, f"{name} does not apply to {problem}"
             steps.append(step)
             problem = step.problem
-        mending = mending_of(problem) if self._route(problem).adds_zeros else None
-        return [*steps, Rewritten(problem, Merit.RIVAL, 0, mending=mending)]
+        postprocess = self.candidate(problem).route.postprocess(problem)
+        return [*steps, Rewritten(problem, Priority.NORMAL, 0, postprocess=postprocess)]
 
-    def _route(self, problem: Problem) -> Route:
-        return next(r for r in ROUTES if r.name == self.route and isinstance(problem, r.serves))
+    def rewritten(self, problem: Problem) -> Problem:
+        """What the route runs."""
+        return self._steps(problem)[-1].problem
 
-    def call(self, problem: Problem, options: Options) -> ffi.Call:
-        final = self._steps(problem)[-1].problem
-        return self._route(final).call(final, options, self.settings)
+    def call(self, problem: Problem, options: Options) -> Call:
+        return self.candidate(problem).call(self.rewritten(problem), options)
 
-    def mending_calls(self, problem: Problem) -> list[ffi.Call]:
-        return [call_for(step.mending) for step in self._steps(problem) if step.mending]
+    def postprocessing_calls(self, problem: Problem) -> list[Call]:
+        return [step.postprocess.call for step in self._steps(problem) if step.postprocess]
 
     def run(
-        self, problem: Problem, options: Options, slicing: ffi.Slicing, *operands: jax.Array
-    ) -> Sequence[jax.Array]:
+        self, problem: Problem, options: Options, slicing: Slicing, *operands: jax.Array
+    ) -> Arrays:
         """The JAX operations that compute `problem` on CUDA, by this choice for its slices."""
         if self.route == "reference":
-            return reference.run(problem, *operands, cuda=True)
+            operation = operation_of(problem)
+            if operation.cuda_reference:
+                return operation.cuda_reference(problem, options, *operands)
+            return operation.reference(problem, *operands)
         steps = self._steps(problem)
-        call = self.call(slicing.one_slice(problem), options)
-        run: Callable[..., Sequence[jax.Array]]
-        run = functools.partial(ffi.run, call, steps[-1].problem, slicing)
+        call = self.call(problem.one_slice(slicing), options)
+        run: Callable[..., Arrays]
+        run = functools.partial(custom_call.run, call, steps[-1].problem, slicing)
         for step in reversed(steps):
             run = functools.partial(step.around, run)
-            if step.mending:
-                run = functools.partial(mended, step.mending, slicing, run)
+            if step.postprocess:
+                run = functools.partial(step.postprocess.around, slicing, run)
         if slicing.shards == 1:
             return run(*operands)
         results = run(*map(_whole_if_unbatched, operands, problem.operands))

@@ -5,10 +5,12 @@ import functools
 import hashlib
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import Call, extension
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.store import Store
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import Call
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Origin
+from jax_cudnn_ops.tuning.store import Store
 
 _compilers = ThreadPoolExecutor(thread_name_prefix="jax_cudnn_ops")
 _in_flight: dict[str, Future[None]] = {}
@@ -24,15 +26,15 @@ def start_compiling(call: Call, gpu: Gpu) -> Future[None]:
     return future
 
 
-def ensure_compiled(call: Call, gpu: Gpu, options: Options) -> None:
+def ensure_compiled(call: Call, origin: Origin, gpu: Gpu, options: Options) -> None:
     """Hands the extension a call's code from the disk cache, or compiles and stores it."""
-    is_kernel = call.family == "kernel"
-    if not options.cache_dir or not (is_kernel or call.attributes.get("compiles")):
+    if not options.cache_dir or origin is Origin.PRECOMPILED:
         return
+    is_kernel = origin is Origin.OWN_KERNEL
     if is_kernel:
         name = extension.kernel_key(call.attributes, gpu.architecture)
     else:
-        name = extension.convolution_key(call.attributes)
+        name = extension.plan_key(call.attributes)
     store = Store(options.cache_dir, "code")
     digest = hashlib.sha256(name.encode()).hexdigest()
     key = {"digest": digest, "gpu": gpu.model, "nvrtc": extension.nvrtc_version()}

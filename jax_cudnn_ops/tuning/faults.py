@@ -6,13 +6,12 @@ import functools
 import logging
 from contextlib import AbstractContextManager
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.errors import refusable
-from jax_cudnn_ops.ffi import Attributes, extension
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.routes.route import Route
-from jax_cudnn_ops.tuning.choice import spell_settings
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.errors import refusable
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.route import Candidate
 
 _logger = logging.getLogger("jax_cudnn_ops")
 
@@ -29,21 +28,21 @@ class Faults:
     def __init__(self) -> None:
         self._found: dict[str, Fault] = {}
 
-    def note(self, problem: Problem, settings: Attributes, fault: Fault, cause: object) -> None:
-        candidate = f"{problem!r} {settings}"
-        if candidate not in self._found:
-            self._found[candidate] = fault
+    def note(self, problem: Problem, candidate: Candidate, fault: Fault, cause: object) -> None:
+        key = f"{problem!r} {candidate.settings}"
+        if key not in self._found:
+            self._found[key] = fault
             # Failing is how cuDNN says that an engine does not suit a problem, so that is no news.
             level = logging.WARNING if fault is Fault.ANSWER else logging.INFO
-            name = ", ".join(spell_settings(settings)) or "a candidate"
+            name = candidate.name or "a candidate"
             message = "jax_cudnn_ops: %s %s on %s, and is skipped: %s"
             _logger.log(level, message, name, fault, problem, cause)
 
     def skipping(
-        self, problem: Problem, settings: Attributes, fault: Fault
+        self, problem: Problem, candidate: Candidate, fault: Fault
     ) -> AbstractContextManager[None]:
         """Ends the block if the candidate fails, and notes that."""
-        return refusable(functools.partial(self.note, problem, settings, fault))
+        return refusable(functools.partial(self.note, problem, candidate, fault))
 
     def appended_to(self, reason: str) -> str:
         counts = collections.Counter(self._found.values())
@@ -52,11 +51,11 @@ class Faults:
 
 
 def try_plan(
-    route: Route, problem: Problem, settings: Attributes, gpu: Gpu, options: Options, faults: Faults
+    problem: Problem, candidate: Candidate, gpu: Gpu, options: Options, faults: Faults
 ) -> extension.Plan | None:
     """A candidate's plan, unless it cannot be built or needs too much workspace."""
-    call = route.call(problem, options, settings)
-    with faults.skipping(problem, settings, Fault.BUILD):
+    call = candidate.call(problem, options)
+    with faults.skipping(problem, candidate, Fault.BUILD):
         extension.buffers_of(*call)  # What the handler would refuse must not win.
         plan = extension.plan(gpu.ordinal, *call)
         return plan if plan.workspace_bytes <= options.workspace_limit else None

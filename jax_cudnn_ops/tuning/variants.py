@@ -1,14 +1,15 @@
 """The forms in which a problem can reach a route."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import handler_accepts
-from jax_cudnn_ops.problem import Problem
-from jax_cudnn_ops.routes import mending, routes_for
-from jax_cudnn_ops.routes.rewrites import STAGES, Merit, Rewrite, Rewritten
-from jax_cudnn_ops.routes.route import Route
+from jax_cudnn_ops.core.custom_call import handler_accepts
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import operation_of
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.rewrite import Priority, Rewrite, Rewritten
+from jax_cudnn_ops.core.route import Candidate, Postprocess, Route, Versioned
 
 
 class Variant(NamedTuple):
@@ -20,35 +21,43 @@ class Variant(NamedTuple):
     routes: Sequence[Route] = ()
 
     @property
-    def mendings(self) -> list[mending.Mending]:
-        return [step.mending for step in self.steps if step.mending]
+    def postprocesses(self) -> list[Postprocess]:
+        return [step.postprocess for step in self.steps if step.postprocess]
 
     @property
     def traffic(self) -> int:
-        return sum(step.traffic for step in self.steps) + sum(map(mending.traffic, self.mendings))
+        steps = sum(step.traffic for step in self.steps)
+        return steps + sum(postprocess.traffic for postprocess in self.postprocesses)
+
+    @property
+    def launches(self) -> int:
+        """Those around the route's own."""
+        steps = sum(step.traffic > 0 for step in self.steps)
+        return steps + sum(postprocess.launches for postprocess in self.postprocesses)
 
     @property
     def last_resorts(self) -> int:
-        return sum(step.merit is Merit.LAST_RESORT for step in self.steps)
-
-    @property
-    def version(self) -> int:
-        return max([*(step.version for step in self.steps), *(r.version for r in self.routes)])
+        return sum(step.priority is Priority.LAST_RESORT for step in self.steps)
 
     @property
     def rank(self) -> tuple[int, ...]:
         """Lower is more promising."""
         excelling = sum(route.excels(self.problem) for route in self.routes)
-        # Merits say what cuDNN likes.
-        merit = 0 if excelling else sum(step.merit for step in self.steps)
-        return self.last_resorts, -excelling, merit, self.traffic
+        # Priorities are set for the general route, so they do not apply where another excels.
+        priority = 0 if excelling else sum(step.priority for step in self.steps)
+        return self.last_resorts, -excelling, priority, self.traffic
+
+    def candidates(self, options: Options, gpu: Gpu | None) -> Iterator[Candidate]:
+        limits = (step.most_candidates for step in self.steps if options.selection == "autotune")
+        most = min(filter(None, limits), default=None)
+        for route in self.routes:
+            yield from route.candidates(self.problem, options, gpu)[:most]
 
 
-def _can_be_mended(step: Rewritten, options: Options) -> bool:
-    """Mending takes a kernel of ours, which has limits of its own."""
-    if step.adds_zeros and options.route == "cudnn":
+def _is_allowed(step: Rewritten, options: Options) -> bool:
+    if step.auto_only and options.route != "auto":
         return False
-    return step.mending is None or handler_accepts(mending.call_for(step.mending))
+    return step.postprocess is None or handler_accepts(step.postprocess.call)
 
 
 def _rewritings(
@@ -57,29 +66,48 @@ def _rewritings(
     yield variant
     for at, stage in enumerate(stages):
         for rewrite in stage:
-            step = rewrite(variant.problem)
-            if step and _can_be_mended(step, options):
+            step = rewrite.apply(variant.problem)
+            if step and _is_allowed(step, options):
                 rewritten = Variant(
-                    step.problem, (*variant.rewrites, rewrite.__name__), (*variant.steps, step)
+                    step.problem, (*variant.rewrites, rewrite.name), (*variant.steps, step)
                 )
                 yield from _rewritings(rewritten, stages[at + 1 :], options)
 
 
-def find_variants(problem: Problem, options: Options) -> tuple[list[Variant], str]:
-    """The variants that some route accepts, most promising first; and if there is none, why."""
-    candidates = routes_for(problem, options)
+def _routes(problem: Problem, options: Options) -> list[Route]:
+    routes = operation_of(problem).routes
+    return [route for route in routes if options.route in ("auto", route.name)]
+
+
+def find_variants(problem: Problem, options: Options) -> list[Variant]:
+    """The variants that some route accepts, the most promising first."""
     accepted = []
-    for variant in _rewritings(Variant(problem), STAGES, options):
+    for variant in _rewritings(Variant(problem), operation_of(problem).stages, options):
         routes = [
             route
-            for route in candidates
+            for route in _routes(problem, options)
             if route.gains_from is None or set(variant.rewrites) <= set(route.gains_from)
             if route.refusal(variant.problem, options) is None
         ]
         if routes:
             routes.sort(key=lambda route: not route.excels(variant.problem))
             accepted.append(variant._replace(routes=routes))
-    accepted.sort(key=lambda variant: variant.rank)
-    # cuDNN takes the most, and names first what no rewrite can cure.
-    general = next(route for route in candidates if route.name == "cudnn")
-    return accepted, general.refusal(problem, options) or ""
+    return sorted(accepted, key=lambda variant: variant.rank)
+
+
+def refusal(problem: Problem, options: Options) -> str:
+    """Why a problem has no variant."""
+    routes = sorted(_routes(problem, options), key=lambda route: not route.is_general)
+    reasons = filter(None, (route.refusal(problem, options) for route in routes))
+    return next(reasons, f"route={options.route!r} has no {problem.name}")
+
+
+def versions(variants: Sequence[Variant]) -> Any:
+    """What a cache key holds of the routes and rewrites among which a choice is made."""
+    rewrites = operation_of(variants[0].problem).rewrites
+    used: dict[str, Versioned] = {r.name: r for variant in variants for r in variant.routes}
+    used |= {name: rewrites[name] for variant in variants for name in variant.rewrites}
+    numbers = [each.first_release_number for each in used.values() if each.version == 1]
+    if len(numbers) == len(used) and None not in numbers:
+        return max(filter(None, numbers))  # Nothing has changed since the first release.
+    return {name: each.version for name, each in used.items()}

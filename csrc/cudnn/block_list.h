@@ -1,0 +1,17 @@
+// Engines of cuDNN that are known to misbehave. tests/ops/convolution/test_engines.py looks for
+// more.
+#pragma once
+
+#include "cudnn/engines.h"
+
+namespace jco {
+
+// Whether this engine misbehaves in any way on this problem, cuDNN version and GPU.
+bool IsBlocked(const Attributes& attributes, const Engine& engine, int64_t version,
+               int architecture);
+
+// Whether it is so wrong on ordinary numbers that an error is better than its result.
+bool IsUnusable(const Attributes& attributes, const Engine& engine, int64_t version,
+                int architecture);
+
+}  // namespace jco

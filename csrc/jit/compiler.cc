@@ -1,0 +1,79 @@
+#include "jit/compiler.h"
+
+#include <algorithm>
+#include <cctype>
+#include <memory>
+
+#include "kernels/list.h"
+#include "runtime/code_cache.h"
+#include "runtime/libraries.h"
+
+namespace jco {
+namespace {
+
+// Defines kSourceNames, kSourceTexts and kSourcesDigest.
+#include "kernel_sources.inc"
+
+// Attributes come from stored programs too, and must not be able to carry code.
+const std::string& Word(const std::string& text) {
+  if (!std::ranges::all_of(text, [](unsigned char c) { return std::isalnum(c) || c == '_'; })) {
+    throw Failure("'" + text + "' is not a single word, so it cannot be a kernel's constant");
+  }
+  return text;
+}
+
+std::string Compile(const std::string& source, int architecture) {
+  nvrtcProgram program;
+  JCO_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "kernel.cu",
+            Narrow<int>(std::size(kSourceNames)), kSourceTexts, kSourceNames);
+  const std::unique_ptr<nvrtcProgram, nvrtcResult (*)(nvrtcProgram*)> owner(
+      &program, Nvrtc().nvrtcDestroyProgram);
+  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  // By default NVRTC lifts the stack limit of the whole process, and of any child started
+  // meanwhile.
+  const char* options[] = {target.c_str(), "--std=c++17", "--device-as-default-execution-space",
+                           "--modify-stack-limit=false"};
+  const nvrtcResult status =
+      Nvrtc().nvrtcCompileProgram(program, Narrow<int>(std::size(options)), options);
+  size_t size;
+  if (status != NVRTC_SUCCESS) {
+    JCO_NVRTC(nvrtcGetProgramLogSize, program, &size);
+    std::string log(size, '\0');
+    JCO_NVRTC(nvrtcGetProgramLog, program, log.data());
+    throw Failure(std::string(Nvrtc().nvrtcGetErrorString(status)) + ": " + log.c_str());
+  }
+  JCO_NVRTC(nvrtcGetCUBINSize, program, &size);
+  std::string code(size, '\0');
+  JCO_NVRTC(nvrtcGetCUBIN, program, code.data());
+  return code;
+}
+
+}  // namespace
+
+std::string KernelSource(const Attributes& attributes) {
+  const Launch launch = DescribeLaunch(attributes);
+  std::string source = "#define THREADS " + std::to_string(launch.threads) +
+                       "\n#define SHARED_BYTES " + std::to_string(launch.shared_bytes()) + "\n";
+  for (const auto& [name, value] : attributes.values()) {
+    if (IsConstant(name)) {
+      const std::string text = attributes.Spell(name);
+      const bool is_text = std::holds_alternative<std::string>(value);
+      source += "#define " + Word(name) + " " + (is_text ? Word(text) : text) + "\n";
+    }
+  }
+  return source + "#include \"kernels/" + attributes.Lookup("kernel", Kernels()).source + "\"\n";
+}
+
+std::string KernelKey(const Attributes& attributes, int architecture) {
+  return std::to_string(architecture) + " " + kSourcesDigest + "\n" + KernelSource(attributes);
+}
+
+std::string KernelCode(const Attributes& attributes, int architecture) {
+  const std::string key = KernelKey(attributes, architecture);
+  if (auto kept = FindCode(key)) return *kept;
+  std::string code = Compile(KernelSource(attributes), architecture);
+  KeepCode(key, code);
+  return code;
+}
+
+}  // namespace jco

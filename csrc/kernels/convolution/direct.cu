@@ -1,0 +1,114 @@
+// A convolution with few channels a group, or going BACKWARD its input gradient, without tensor
+// cores. Both are gathers. ACROSS neighbouring threads take different channels of one tile, and
+// ALONG such runs take neighbouring tiles, which share their margins and weights in the L1 cache.
+#include "kernels/convolution/direct_tiles.cuh"
+
+constexpr int kMemberChannels = BACKWARD ? CHANNELS : FEATURES;
+constexpr int kSourceChannels = BACKWARD ? FEATURES : CHANNELS;
+constexpr int kMemberLanes = BACKWARD ? kChannelLanes : kFeatureLanes;
+constexpr int kSourceLanes = BACKWARD ? kFeatureLanes : kChannelLanes;
+constexpr int kUnits = GROUPS / kGroupLanes * (kMemberChannels / kMemberLanes);
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+// Calls body(index, taps) for each chunk that sees more than padding. A short last chunk gets code
+// of its own: weights of zero would turn an infinity into a NaN.
+template <typename A, typename Body>
+void ForChunks(const A& axis, Body body) {
+  constexpr int kWhole = A::window / A::chunk, kRest = A::window % A::chunk;
+  if (axis.Unread()) return;
+#pragma unroll 1
+  for (int index = 0; index < kWhole; ++index) {
+    if (A::chunks == 1 || !axis.Misses(index)) body(index, Constant<A::chunk>());
+  }
+  if constexpr (kRest > 0) body(kWhole, Constant<kRest>());
+}
+
+struct Tile {
+  Place place;
+  int group, member_channel;
+  MemberRow sums[Depth::tile][Height::tile] = {};
+
+  void AddRow(SourceRow& row, const Element* __restrict__ weights, int tap, MemberRow& sum) {
+    constexpr int kAccess = CHANNELS_LAST ? Gcd(kWidestAccess, kOutputLanes) : 1;
+    UNROLLED for (int c = 0; c < kChannelLanes; ++c) {
+      Number weight[kOutputLanes];
+      UNROLLED for (int lane = 0; lane < kOutputLanes; lane += kAccess) {
+        Packed<kAccess>::Load(weights + FilterIndex(lane, c, 0, 0, tap), true, weight + lane);
+      }
+      UNROLLED for (int t = 0; t < Width::tile; ++t) {
+        const int visit = Width::Visit(tap, t);
+        if (visit < 0) continue;
+        UNROLLED for (int output_lane = 0; output_lane < kOutputLanes; ++output_lane) {
+          const int image_lane = output_lane / kFeatureLanes * kChannelLanes + c;
+          sum(t, BACKWARD ? image_lane : output_lane) +=
+              row(visit, BACKWARD ? output_lane : image_lane) * weight[output_lane];
+        }
+      }
+    }
+  }
+
+  template <int kDepthTaps, int kHeightTaps, int kWidthTaps>
+  void AddChunk(const Element* __restrict__ source, const Element* __restrict__ filter,
+                int source_channel, int cd, int ch, int cw) {
+    filter += FilterIndex(group * FEATURES + (BACKWARD ? source_channel : member_channel),
+                          BACKWARD ? member_channel : source_channel, cd * Depth::chunk,
+                          ch * Height::chunk, cw * Width::chunk);
+    UNROLLED for (int vd = 0; vd < Depth::visits; ++vd) {
+      UNROLLED for (int vh = 0; vh < Height::visits; ++vh) {
+        SourceRow row;
+        row.Load(source, place.sample, group * kSourceChannels + source_channel,
+                 place.d.Source(cd, vd), place.h.Source(ch, vh), place.w.Source(cw, 0));
+        UNROLLED for (int t = 0; t < Depth::tile * Height::tile; ++t) {
+          const int td = t / Height::tile, th = t % Height::tile;
+          const int kd = Depth::Tap(vd, td), kh = Height::Tap(vh, th);
+          if (kd < 0 || kd >= kDepthTaps || kh < 0 || kh >= kHeightTaps) continue;
+          UNROLLED for (int kw = 0; kw < kWidthTaps; ++kw) {
+            AddRow(row, filter + FilterIndex(0, 0, kd, kh, 0), kw, sums[td][th]);
+          }
+        }
+      }
+    }
+  }
+
+  void Add(const Element* __restrict__ source, const Element* __restrict__ filter) {
+#pragma unroll 1
+    for (int channel = 0; channel < kSourceChannels; channel += kSourceLanes) {
+      ForChunks(place.d, [&](int cd, auto depth) {
+        ForChunks(place.h, [&](int ch, auto height) {
+          ForChunks(place.w, [&](int cw, auto width) {
+            AddChunk<decltype(depth)::value, decltype(height)::value, decltype(width)::value>(
+                source, filter, channel, cd, ch, cw);
+          });
+        });
+      });
+    }
+  }
+
+  void Write(Element* __restrict__ result) {
+    UNROLLED for (int td = 0; td < Depth::tile; ++td) {
+      UNROLLED for (int th = 0; th < Height::tile; ++th) {
+        sums[td][th].Store(result, place.sample, group * kMemberChannels + member_channel,
+                           place.d.Member(td), place.h.Member(th), place.w.Member(0));
+      }
+    }
+  }
+};
+
+RESIDENT_KERNEL(RESIDENT)
+direct(const Element* __restrict__ source, const Element* __restrict__ filter,
+       Element* __restrict__ result) {
+  ForEach(Index(CeilDiv(kTiles, ALONG) * ALONG * kUnits), [&](Index thread) {
+    const int across = Take(thread, ACROSS), along = Take(thread, ALONG);
+    Index unit = Take(thread, kUnits / ACROSS) * ACROSS + across;
+    const Index index = thread * ALONG + along;
+    if (index >= kTiles) return;
+    const int member_channel = Take(unit, kMemberChannels / kMemberLanes) * kMemberLanes;
+    Tile tile{Place(index), int(unit) * kGroupLanes, member_channel};
+    tile.Add(source, filter);
+    tile.Write(result);
+  });
+}

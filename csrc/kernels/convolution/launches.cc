@@ -1,0 +1,149 @@
+#include <algorithm>
+
+#include "jit/launch.h"
+#include "kernels/common/windows.h"
+#include "kernels/convolution/banded_layout.h"
+#include "kernels/convolution/direct_layout.h"
+
+namespace jco {
+namespace {
+
+constexpr int64_t kWarps = kDefaultThreads / 32;
+
+// What the direct, banded and repair kernels share.
+struct Convolution : Windows {
+  explicit Convolution(Constants& constants)
+      : Windows(constants, -kLongest),
+        batch(constants.Number("BATCH")),
+        widths{constants.Number("GROUPS"), constants.Number("CHANNELS"),
+               constants.Number("FEATURES")},
+        backward(constants.Flag("BACKWARD")),
+        channels_last(constants.Flag("CHANNELS_LAST")),
+        x(constants.Word("ELEMENT"), {batch, widths[0], widths[1], Product(image)}),
+        w(x.dtype, {Product(widths), Product(window)}),
+        y(x.dtype, {batch, widths[0], widths[2], Product(output)}) {
+    Require(w.elements <= kMostIndexed, "the filter must have under 2^30 elements");
+  }
+
+  Signature Gather() const { return {{backward ? y : x, w}, {backward ? x : y}}; }
+
+  // A kernel gradient: `partial` runs once for each partial sum, and a second stage adds those.
+  Launch SplitSum(const Attributes& attributes, Stage partial) const {
+    const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostBlocks);
+    const int64_t splits = scalars[0], columns = scalars[1];
+    Require(!backward, "a kernel gradient does not go BACKWARD");
+    Require(kDefaultThreads % columns == 0, "the columns of a block must divide its threads");
+    const int64_t partials = Product({splits, w.elements});
+    Require(partials <= kMostIndexed || attributes.Text("INDEX") == "int64",
+            "the partial sums outgrow INDEX");
+    partial.blocks = Product({partial.blocks, splits});
+    partial.scalars = scalars;
+    return {{{x, y}, {w}},
+            {partial, {partial.function + "_finish", CeilDiv(w.elements, columns), scalars}},
+            partials * std::max<int64_t>(w.element_bytes, 4)};
+  }
+
+  const int64_t batch;
+  const Integers widths;  // Groups, and the channels and features of one.
+  const bool backward, channels_last;
+  const Slice x, w, y;
+};
+
+struct Direct : Convolution {
+  explicit Direct(Constants& constants)
+      : Convolution(constants),
+        lanes(constants.Axes("LANES", 1, kMostUnrolled)),
+        chunk(constants.Axes("CHUNK", 1, kMostUnrolled)),
+        tile(constants.Axes("TILE", 1, kMostUnrolled)),
+        across(constants.Number("ACROSS")) {
+    constants.Number("RESIDENT", 1, 32);
+    for (size_t i = 0; i < 3; ++i) {
+      Require(widths[i] % lanes[i] == 0, "LANES must divide GROUPS, CHANNELS and FEATURES");
+      const int64_t ratio = backward ? Layout(i).ratio : 1;
+      Require(tile[i] % ratio == 0 && chunk[i] <= window[i] &&
+                  (chunk[i] % ratio == 0 || chunk[i] == window[i]),
+              "TILE and CHUNK do not suit the window and stride");
+    }
+    Require(lanes[0] == 1 || (channels_last && lanes[1] == widths[1] && lanes[2] == widths[2]),
+            "only whole channels-last groups can share a thread");
+  }
+
+  int64_t Units(size_t i) const { return widths[i] / lanes[i]; }
+  DirectLayout Layout(size_t i) const {
+    return DirectLayout(backward, image[i], output[i], stride[i], dilation[i], low[i], tile[i]);
+  }
+
+  const Integers lanes, chunk, tile;
+  const int64_t across;
+};
+
+struct Banded : Convolution {
+  explicit Banded(Constants& constants)
+      : Convolution(constants),
+        bands(constants.Number("BANDS")),
+        layout(output[1], output[2], window[2], low[2], bands,
+               constants.Number("BLOCKS", 1, kMostUnrolled)) {
+    const Integers ones(3, 1);
+    Require(x.element_bytes == 2 && !backward && !channels_last && widths[1] * widths[2] == 1 &&
+                image[0] * output[0] * window[0] == 1 && stride == ones && dilation == ones,
+            "the banded kernels filter single 16-bit planes, without stride or dilation");
+    Require(kWarps % bands == 0, "BANDS must divide a block's warps");
+  }
+
+  const int64_t bands;
+  const BandedLayout layout;
+};
+
+}  // namespace
+
+Launch DirectLaunch(Constants& constants, const Attributes&) {
+  const Direct direct(constants);
+  const int64_t along = constants.Number("ALONG", 1, kDefaultThreads);
+  const int64_t units = direct.Units(0) * direct.Units(direct.backward ? 1 : 2);
+  Require(units % direct.across == 0, "ACROSS must divide the threads that share a tile");
+  Integers tiles{direct.batch};
+  for (size_t i = 0; i < 3; ++i) tiles.push_back(direct.Layout(i).tiles);
+  const int64_t threads = Product({CeilDiv(Product(tiles), along), along, units});
+  return {direct.Gather(), {{"direct", BlocksFor(threads)}}};
+}
+
+Launch DirectGradientLaunch(Constants& constants, const Attributes& attributes) {
+  const Direct direct(constants);
+  Require(direct.across <= kDefaultThreads, "ACROSS must fit a block");
+  int64_t blocks = CeilDiv(direct.Units(0) * direct.Units(1) * direct.Units(2), direct.across);
+  for (size_t i = 0; i < 3; ++i) blocks *= CeilDiv(direct.window[i], direct.chunk[i]);
+  return direct.SplitSum(attributes, {"direct_gradient", blocks});
+}
+
+Launch BandedLaunch(Constants& constants, const Attributes&) {
+  const Banded banded(constants);
+  const BandedLayout& layout = banded.layout;
+  const int64_t tiles = banded.batch * layout.tiles_down * layout.tiles_across;
+  const int64_t tiles_a_block = kWarps / banded.bands, rows = banded.window[1];
+  const int64_t patch = PatchBytes(layout.tile_height + rows - 1, 2 * layout.pairs);
+  const int64_t shared = tiles_a_block * patch + CeilDiv(4 * rows * layout.diagonals, 16) * 16;
+  return {banded.Gather(),
+          {{"banded", banded.widths[0] * CeilDiv(tiles, tiles_a_block), {}, shared}}};
+}
+
+Launch BandedGradientLaunch(Constants& constants, const Attributes& attributes) {
+  const Banded banded(constants);
+  const BandedLayout& layout = banded.layout;
+  const int64_t rows = kWarps * constants.Number("ROWS", 1, kMostUnrolled);
+  const int64_t patches = PatchBytes(layout.tile_height + rows - 1, 2 * layout.pairs) +
+                          PatchBytes(layout.tile_height, 2 * CeilDiv(layout.tile_width, 16));
+  const int64_t matrices = kWarps * (layout.reach + 1) * 16 * 8 * 4;
+  const int64_t blocks = banded.widths[0] * CeilDiv(banded.window[1], rows);
+  return banded.SplitSum(attributes, {"banded_gradient", blocks, {}, std::max(patches, matrices)});
+}
+
+Launch NanRepairLaunch(Constants& constants, const Attributes&) {
+  const Convolution convolution(constants);
+  const int64_t threads = constants.Number("THREADS_A_SAMPLE", 1, kMostBlocks);
+  Signature signature = convolution.Gather();
+  signature.operands.emplace_back("uint8", Integers{convolution.batch});
+  signature.operands.push_back(signature.results[0]);
+  return {signature, {{"repair_nans", BlocksFor(Product({convolution.batch, threads}))}}};
+}
+
+}  // namespace jco

@@ -1,0 +1,23 @@
+#include "kernels/list.h"
+
+namespace jco {
+
+LaunchReader BandedLaunch, BandedGradientLaunch, CompareLaunch, DirectLaunch, DirectGradientLaunch,
+    FillLaunch, NanRepairLaunch, PoolingLaunch, SoftmaxLaunch;
+
+// Stored programs hold these names, so none can be changed or removed.
+const std::map<std::string, Kernel>& Kernels() {
+  static const auto& kernels = *new std::map<std::string, Kernel>{
+      {"banded", {"convolution/banded.cu", BandedLaunch}},
+      {"banded_gradient", {"convolution/banded_gradient.cu", BandedGradientLaunch}},
+      {"compare", {"tuning/compare.cu", CompareLaunch}},
+      {"direct", {"convolution/direct.cu", DirectLaunch}},
+      {"direct_gradient", {"convolution/direct_gradient.cu", DirectGradientLaunch}},
+      {"fill", {"tuning/fill.cu", FillLaunch}},
+      {"mend", {"convolution/nan_repair.cu", NanRepairLaunch}},
+      {"pooling", {"pooling/pooling.cu", PoolingLaunch}},
+      {"softmax", {"softmax/softmax.cu", SoftmaxLaunch}}};
+  return kernels;
+}
+
+}  // namespace jco

@@ -1,0 +1,18 @@
+// The kernels that a call can name.
+#pragma once
+
+#include "jit/constants.h"
+#include "jit/launch.h"
+
+namespace jco {
+
+using LaunchReader = Launch(Constants&, const Attributes&);
+
+struct Kernel {
+  const char* source;  // Its path under kernels/.
+  LaunchReader* describe;
+};
+
+const std::map<std::string, Kernel>& Kernels();
+
+}  // namespace jco

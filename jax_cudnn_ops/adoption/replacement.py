@@ -1,0 +1,20 @@
+"""What `install()` makes of one of lax's equations: Problems to run, or a reason to leave it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.route import Arrays
+
+Run = Callable[..., Arrays]
+
+
+@dataclasses.dataclass(frozen=True)
+class Replacement:
+    problem: Problem  # What the equation computes.
+    left: str | None  # Why it stays with XLA, if it does.
+    calls: Sequence[Problem]
+    # around(runs, *operands), with a function to run each of `calls`.
+    around: Callable[..., jax.Array]

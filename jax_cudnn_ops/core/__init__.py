@@ -1,0 +1,1 @@
+"""What every operation is made of. Nothing here knows a particular one."""

@@ -1,0 +1,74 @@
+"""The one place that reaches into JAX's internals."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+
+Rule = Callable[..., Any]
+
+_WINDOW = {"window_dimensions", "window_strides", "padding"}
+# The primitives that install() replaces, with every parameter whose meaning we know.
+_PARAMETERS = {
+    "conv_general_dilated": {
+        "window_strides",
+        "padding",
+        "lhs_dilation",
+        "rhs_dilation",
+        "dimension_numbers",
+        "feature_group_count",
+        "batch_group_count",
+        "precision",
+        "preferred_element_type",
+        "out_sharding",
+    },
+    "reduce_window_max": _WINDOW | {"base_dilation", "window_dilation"},
+    "reduce_window_sum": _WINDOW | {"base_dilation", "window_dilation"},
+    "select_and_scatter_add": _WINDOW | {"select_prim"},
+}
+
+
+def _lax_primitives() -> list[Any]:
+    """Found by tracing, which shows that lax still emits them, and starts no back end."""
+
+    def sample(x: jax.Array) -> jax.Array:
+        x = lax.conv(x, x, (1,), "SAME")
+        for identity, combine in ((-math.inf, lax.max), (0.0, lax.add)):
+            x = lax.reduce_window(x, identity, combine, (1, 1, 2), (1, 1, 1), "SAME")
+        return x.sum()
+
+    traced = jax.make_jaxpr(jax.grad(sample))(jax.ShapeDtypeStruct((1, 1, 2), "float32"))
+    equations = {equation.primitive.name: equation for equation in traced.jaxpr.eqns}
+    for name, known in _PARAMETERS.items():
+        if changed := set(equations[name].params) ^ known:
+            raise TypeError(f"the parameters of {name} differ in {sorted(changed)}")
+    return [equations[name].primitive for name in _PARAMETERS]
+
+
+def wrap_lax_rules(platform: str, wrap: Callable[[Any, Rule], Rule]) -> Callable[[], None]:
+    """Replaces each lowering rule by `wrap(primitive, rule)`, and returns what undoes it."""
+    try:
+        table = mlir._platform_specific_lowerings[platform]
+        before = {primitive: table.get(primitive) for primitive in _lax_primitives()}
+        rules = {p: (entry or mlir._lowerings[p]).rule for p, entry in before.items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise RuntimeError(
+            f"install() cannot work on JAX {jax.__version__}, whose internals have moved "
+            f"({error!r}). Nothing was changed, and jax_cudnn_ops.conv_general_dilated, "
+            "conv_transpose and nn do not need it."
+        ) from error
+
+    for primitive, rule in rules.items():
+        mlir.register_lowering(primitive, wrap(primitive, rule), platform=platform)
+
+    def undo() -> None:
+        for primitive, entry in before.items():
+            if entry is None:
+                del table[primitive]
+            else:
+                table[primitive] = entry
+
+    return undo

@@ -1,0 +1,31 @@
+"""What the routes to our own kernels share: vector widths, index types and constants."""
+
+import math
+
+import jax.numpy as jnp
+
+from jax_cudnn_ops.core.custom_call import Attributes
+from jax_cudnn_ops.core.problem import Problem, Windowed, lift
+
+_WIDEST_ACCESS = 16
+
+
+def widest_lanes(contiguous: int, *dtypes: str) -> int:
+    """How many of `contiguous` neighbouring elements one aligned access can move."""
+    return math.gcd(contiguous, _WIDEST_ACCESS // max(jnp.dtype(d).itemsize for d in dtypes))
+
+
+def index_type(problem: Problem, reach: int = 0) -> str:
+    # Half the range is kept free for the overshoot of the last tile and of the grid's stride.
+    return "int32" if max(reach, *(tensor.size for tensor in problem.tensors)) < 2**30 else "int64"
+
+
+def window_constants(problem: Windowed) -> Attributes:
+    return {
+        "IMAGE": lift(problem.image, 3, 1),
+        "OUTPUT": lift(problem.output, 3, 1),
+        "WINDOW": lift(problem.window, 3, 1),
+        "STRIDE": lift(problem.stride, 3, 1),
+        "DILATION": lift(problem.dilation, 3, 1),
+        "LOW": lift(problem.low, 3, 0),
+    }

@@ -1,0 +1,54 @@
+"""An operation: all that the shared layers need to know of one kind of problem."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.rewrite import Rewrite
+from jax_cudnn_ops.core.route import Arrays, Route
+
+
+@dataclasses.dataclass(frozen=True)
+class Operation:
+    problem_type: type[Problem]
+    # reference(problem, *operands) gives the results in plain JAX, on any platform.
+    reference: Callable[..., Arrays]
+    # In order of preference, after those that excel at a problem. Heuristic choices follow it.
+    routes: Sequence[Route] = ()
+    # A choice applies at most one rewrite of each stage, in this order. It is stored by their
+    # names, so rewrites that could once be combined must stay in different stages.
+    stages: Sequence[Sequence[Rewrite]] = ()
+    # Why XLA should run a problem even if a route could. A custom call ends XLA's fusion.
+    left_to_xla: Callable[[Any, Options], str | None] = lambda problem, options: None
+    # cuda_reference(problem, options, *operands), where XLA's GPU back end needs another formula.
+    cuda_reference: Callable[..., Arrays] | None = None
+
+    def route(self, name: str) -> Route:
+        return {route.name: route for route in self.routes}[name]
+
+    @property
+    def rewrites(self) -> dict[str, Rewrite]:
+        return {rewrite.name: rewrite for stage in self.stages for rewrite in stage}
+
+
+_registered: dict[type[Problem], Operation] = {}
+
+
+def register(*operations: Operation) -> None:
+    _registered.update((operation.problem_type, operation) for operation in operations)
+
+
+def operations() -> list[Operation]:
+    return list(_registered.values())
+
+
+def operation_of(problem: Problem) -> Operation:
+    return _registered[type(problem)]
+
+
+def reference(problem: Problem, *operands: jax.Array) -> Arrays:
+    return operation_of(problem).reference(problem, *operands)

@@ -1,0 +1,213 @@
+"""Problems: frozen, canonical descriptions of one operation.
+
+Tensors are always described channels-first: batch, channels, spatial axes. `channels_last` only
+says how they lie in memory.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax.numpy as jnp
+
+Sizes = tuple[int, ...]
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+INDEX_LIMIT = 2**31
+_MOST_PIECES = 2**16  # Each is a launch.
+# Of the largest magnitude: a few roundings of the result, or the accumulator's drift.
+_TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-3, "float64": 1e-10}
+
+
+class Tensor(NamedTuple):
+    shape: Sizes
+    dtype: str
+    batched: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * jnp.dtype(self.dtype).itemsize
+
+
+class Distribution(NamedTuple):
+    """Test data: uniform integers, which in a float type are multiplied by two to the exponent."""
+
+    least: int
+    most: int
+    exponent: int = 0
+
+
+class Slicing(NamedTuple):
+    """A batch runs as `shards * pieces` equal slices."""
+
+    shards: int = 1  # So that devices can share it.
+    pieces: int = 1  # So that no tensor outgrows 32-bit indices.
+
+    @property
+    def slices(self) -> int:
+        return self.shards * self.pieces
+
+
+def spell(sizes: Sizes) -> str:
+    return "x".join(map(str, sizes)) or "()"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Problem:
+    """An operation's subclass adds its fields, and overrides the rules that do not suit it."""
+
+    # Fields that came after choices were first stored. Cache keys hold them only where set.
+    LATER_FIELDS: ClassVar[Sequence[str]] = ()
+
+    kind: str
+    dtype: str
+    batch: int
+    channels_last: bool = False
+    # Visibly sharded along another axis than the batch.
+    scattered: bool = False
+    # One of several slices of a batch, so its buffers may start at any multiple of their size.
+    sliced: bool = False
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.operands + self.results
+
+    @property
+    def op(self) -> str:
+        return self.name if self.kind == "forward" else f"{self.name}_{self.kind}"
+
+    @property
+    def is_symbolic(self) -> bool:
+        return not all(isinstance(size, int) for tensor in self.tensors for size in tensor.shape)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no operand's value reaches the result."""
+        return any(0 in tensor.shape for tensor in self.tensors)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def axis_order(self, tensor: Tensor) -> Sizes:
+        """The order in which a tensor's axes lie in memory."""
+        axes = tuple(range(len(tensor.shape)))
+        return (0, *axes[2:], 1) if self.channels_last and len(axes) > 2 else axes
+
+    @property
+    def sharded_axes(self) -> Sequence[int]:
+        """The axes along which the result is sharded as the first operand is."""
+        return (0, 1)
+
+    def slicing(self, devices: int) -> Slicing:
+        """How to split the batch. This rule takes the samples to be independent."""
+        if self.is_symbolic or self.is_empty:
+            return Slicing()
+        shards = math.gcd(self.batch, devices)
+        samples = self.batch // shards
+        largest = max(tensor.size for tensor in self.tensors if tensor.batched) // shards
+        counts = range(min(largest // INDEX_LIMIT + 1, samples), min(samples, _MOST_PIECES) + 1)
+        # What stays too large is left to the routes that index in 64 bits.
+        return Slicing(shards, next((n for n in counts if samples % n == 0), 1))
+
+    def one_slice(self, slicing: Slicing) -> Self:
+        if slicing.slices == 1:
+            return self
+        return dataclasses.replace(self, batch=self.batch // slicing.slices, sliced=True)
+
+    def fraction(self) -> Self | None:
+        """A small part on which to try a candidate first, if a bad one could take seconds."""
+        return None
+
+    def test_data(self, tensor: Tensor) -> Distribution:
+        """The values of an operand while candidates are timed and compared."""
+        return (
+            Distribution(-(2**20), 2**20, -20) if tensor.dtype in FLOATS else Distribution(0, 255)
+        )
+
+    def tolerance(self, tensor: Tensor) -> float:
+        """How far two right results may differ, as a share of the largest magnitude."""
+        return _TOLERANCES.get(tensor.dtype, 0.0)
+
+    def key_fields(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        return {name: v for name, v in fields.items() if v or name not in self.LATER_FIELDS}
+
+    def _details(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def description(self) -> str:
+        layout = ["channels_last"] if self.channels_last else []
+        return " ".join([self.dtype, *self._details(), *layout])
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.description}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Windowed(Problem):
+    """Output position `o` reads image positions `o * stride - low + tap * dilation`."""
+
+    channels: int
+    image: Sizes
+    output: Sizes
+    window: Sizes
+    stride: Sizes
+    low: Sizes
+    dilation: Sizes
+
+    @property
+    def rank(self) -> int:
+        return len(self.image)
+
+    @property
+    def is_symbolic(self) -> bool:
+        geometry = self.window + self.stride + self.low + self.dilation
+        return super().is_symbolic or not all(isinstance(size, int) for size in geometry)
+
+    @property
+    def span(self) -> Sizes:
+        return tuple((k - 1) * d + 1 for k, d in zip(self.window, self.dilation))
+
+    @property
+    def overhang(self) -> Sizes:
+        """How far the last window passes the image's end; negative where it stops short."""
+        axes = zip(self.output, self.stride, self.span, self.low, self.image)
+        return tuple((o - 1) * s + span - low - i for o, s, span, low, i in axes)
+
+    @property
+    def image_tensor(self) -> Tensor:
+        return Tensor((self.batch, self.channels, *self.image), self.dtype)
+
+    def _geometry(self, high: Sizes) -> list[str]:
+        details = [f"window={spell(self.window)}"]
+        for name, sizes in (("stride", self.stride), ("dilation", self.dilation)):
+            if any(size != 1 for size in sizes):
+                details.append(f"{name}={spell(sizes)}")
+        if any(pad != 0 for pad in self.low + high):
+            details.append("padding=" + "".join(f"({a},{b})" for a, b in zip(self.low, high)))
+        return details
+
+
+def lift(sizes: Sequence[int], rank: int, filler: int) -> list[int]:
+    """Per-axis sizes, with unit axes in front up to `rank`."""
+    return [filler] * (rank - len(sizes)) + list(sizes)

@@ -1,0 +1,1 @@
+"""Tells users what the package does on their machine and for their model."""

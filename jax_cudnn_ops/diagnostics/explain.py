@@ -1,0 +1,96 @@
+"""`explain`: which route each call in a function takes, and why."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from tabulate import tabulate
+
+from jax_cudnn_ops.adoption.equations import replacement_for
+from jax_cudnn_ops.adoption.install import decisions_for
+from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.primitive import Decision, decide
+from jax_cudnn_ops.tuning.choice import Choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    op: str
+    problem: Problem
+    route: str  # "cudnn", "kernel", "banded" or "reference"
+    reason: str
+    time_us: float | None  # Of the custom call alone, as the tuner timed it.
+
+
+class Report(tuple[Row, ...]):
+    """One row for each call, in the order of the trace. Prints as a table."""
+
+    def __repr__(self) -> str:
+        table = [(r.op, r.problem.description, r.route, r.time_us, r.reason) for r in self]
+        headers = ("op", "problem", "route", "time (us)", "reason")
+        return tabulate(table, headers, floatfmt=".1f", missingval="-")
+
+
+def _equations(jaxpr: Any, platform: str) -> Iterator[tuple[Any, str]]:
+    """Each equation, beside the platform that runs it."""
+    for equation in jaxpr.eqns:
+        # `compute_on` is a parameter from JAX 0.11, and part of the context before.
+        place = equation.params.get("compute_type") or getattr(equation.ctx, "compute_type", None)
+        own = "cpu" if place == "device_host" else platform
+        yield equation, own
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner, own)
+
+
+def _together(decisions: Sequence[Decision]) -> Choice:
+    """The last call's choice, with the time of them all."""
+    times = [decision.choice.time_us for decision in decisions]
+    total = None if None in times else sum(filter(None, times))
+    return dataclasses.replace(decisions[-1].choice, time_us=total)
+
+
+def _row(equation: Any, platform: str, devices: int) -> Row | None:
+    params = equation.params
+    operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
+    replacement = replacement_for(equation.primitive.name, operands, results, params)
+    problem = replacement.problem if replacement else params.get("problem")
+    if not isinstance(problem, Problem):
+        return None
+    mesh = results[0].sharding.mesh
+    if not mesh.empty:
+        devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+    if platform != "gpu":
+        choice = Choice("reference", f"it runs on {platform}, not CUDA")
+    elif replacement is None:
+        choice = decide(problem, params["options"], devices).choice
+    else:
+        decided = decisions_for(replacement, devices)
+        choice = decided if isinstance(decided, Choice) else _together(decided)
+    return Row(problem.op, problem, choice.route, choice.summary, choice.time_us)
+
+
+def _devices_of(arguments: Sequence[Any]) -> set[Any]:
+    """Where jit would run: with the arguments that are committed, or else on the default device."""
+    arrays = (
+        a for a in arguments if isinstance(a, jax.Array) and not isinstance(a, jax.core.Tracer)
+    )
+    with jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+        placed = [array for array in arrays if array.committed] or [jax.numpy.zeros(())]
+    return {device for array in placed for device in array.sharding.device_set}
+
+
+def _platform_of(devices: set[Any]) -> str:
+    return next(iter(devices)).platform
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
+    """Traces `fn` on these arguments, and reports each convolution, pool and `nn` call in it.
+
+    `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
+    """
+    devices = _devices_of(jax.tree.leaves((args, kwargs)))
+    equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, _platform_of(devices))
+    return Report(filter(None, (_row(*found, len(devices)) for found in equations)))

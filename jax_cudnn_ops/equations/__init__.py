@@ -1,1 +1,0 @@
-"""lax's convolution and pooling equations, read as Problems."""

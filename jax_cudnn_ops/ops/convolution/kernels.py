@@ -1,0 +1,39 @@
+"""What the routes to our convolution kernels share."""
+
+import math
+
+import jax.numpy as jnp
+
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import Attributes
+from jax_cudnn_ops.core.kernels import index_type, window_constants
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+
+THREADS_A_BLOCK = extension.DEFAULT_THREADS
+_FINISH_COLUMNS = 8
+
+
+def convolution_constants(problem: Convolution) -> Attributes:
+    # Offsets are also formed for positions in the padding, and tiles for every phase of a dilation.
+    axes = zip(problem.image, problem.overhang, problem.low, problem.dilation)
+    reach = math.prod(n + max(past, 0) + abs(low) + d - 1 for n, past, low, d in axes)
+    addressed = problem.batch * max(problem.channels, problem.features) * reach
+    return {
+        "ELEMENT": problem.dtype,
+        "INDEX": index_type(problem, addressed),
+        "BACKWARD": int(problem.kind == "input_gradient"),
+        "CHANNELS_LAST": int(problem.channels_last),
+        "BATCH": problem.batch,
+        "GROUPS": problem.groups,
+        "CHANNELS": problem.channels // problem.groups,
+        "FEATURES": problem.features // problem.groups,
+        **window_constants(problem),
+    }
+
+
+def split_sum(problem: Convolution, splits: int, workspace_limit: int) -> Attributes:
+    """The settings that split a kernel gradient into up to `splits` partial sums."""
+    partial_bytes = problem.filter_tensor.size * max(jnp.dtype(problem.dtype).itemsize, 4)
+    splits = max(min(splits, workspace_limit // partial_bytes), 1)
+    columns = _FINISH_COLUMNS if splits > 32 else 32 if splits > 4 else THREADS_A_BLOCK
+    return {"scalars": [splits, columns], "workspace": splits * partial_bytes}

@@ -1,0 +1,159 @@
+"""The three passes of a convolution. A filter's axes are features, a group's channels, window."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import ClassVar, Self
+
+from jax_cudnn_ops.core.problem import Sizes, Tensor, Windowed, spell
+
+FEW_CHANNELS = 8  # cuDNN pads fewer than this to it, for the tensor cores.
+NARROW_CHANNELS = 32  # Up to this many fill only half of cuDNN's narrowest fast tile.
+_TF32_TOLERANCE = 5e-3
+# With fewer products than this, even cuDNN's slowest engine is quick.
+_LARGE_PRODUCTS = 10**8
+_FRACTION = 16
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Convolution(Windowed):
+    """Ties an image, a filter and an output. `kind` says which is computed from the other two."""
+
+    # The operands and the result of each kind, as places in (image, filter, output).
+    ROLES: ClassVar = {
+        "forward": (0, 1, 2),
+        "input_gradient": (2, 1, 0),
+        "kernel_gradient": (0, 2, 1),
+    }
+    LATER_FIELDS = ("features_last",)
+
+    features: int
+    groups: int
+    result_dtype: str
+    precision: str = "default"
+    # The epilogue of a forward convolution: activation(convolution + bias + residual).
+    bias: bool = False
+    residual: bool = False
+    activation: str | None = None
+    # The filter lies in memory as window, channels, features: Flax's order, not cuDNN's.
+    features_last: bool = False
+
+    @property
+    def name(self) -> str:
+        return "conv"
+
+    @property
+    def filter_tensor(self) -> Tensor:
+        shape = (self.features, self.channels // self.groups, *self.window)
+        return Tensor(shape, self.dtype, batched=False)
+
+    @property
+    def output_tensor(self) -> Tensor:
+        return Tensor((self.batch, self.features, *self.output), self.dtype)
+
+    @property
+    def _by_role(self) -> list[Tensor]:
+        tied = (self.image_tensor, self.filter_tensor, self.output_tensor)
+        return [tied[place] for place in self.ROLES[self.kind]]
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        bias = [Tensor((self.features,), self.dtype, batched=False)] * self.bias
+        return (*self._by_role[:2], *bias, *[self.output_tensor] * self.residual)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self._by_role[2]._replace(dtype=self.result_dtype),)
+
+    @property
+    def products(self) -> int:
+        return self.output_tensor.size * math.prod(self.filter_tensor.shape[1:])
+
+    @property
+    def group_widths(self) -> tuple[int, int]:
+        """A group's channels and features, the fewer first."""
+        narrow, wide = sorted((self.channels // self.groups, self.features // self.groups))
+        return narrow, wide
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.channels
+
+    @property
+    def uses_tf32(self) -> bool:
+        return self.dtype == "float32" and self.precision != "highest"
+
+    @property
+    def suits_tensor_cores(self) -> bool:
+        narrow = self.dtype in ("float16", "bfloat16", "int8") or self.uses_tf32
+        return narrow and not self.is_depthwise
+
+    @property
+    def has_epilogue(self) -> bool:
+        return self.bias or self.residual or self.activation is not None
+
+    @property
+    def bare(self) -> "Convolution":
+        return dataclasses.replace(self, bias=False, residual=False, activation=None)
+
+    @property
+    def live_outputs(self) -> tuple[range, ...]:
+        """Along each axis, the outputs whose windows do not lie wholly in the padding."""
+        axes = zip(self.output, self.stride, self.span, self.low, self.image)
+        return tuple(
+            range(max((low - span) // s + 1, 0), min((i - 1 + low) // s + 1, o))
+            for o, s, span, low, i in axes
+        )
+
+    @property
+    def is_empty(self) -> bool:
+        return super().is_empty or not (self.is_symbolic or all(self.live_outputs))
+
+    @property
+    def high(self) -> Sizes:
+        """The high padding: equal to the low one wherever that gives the same output."""
+        axes = zip(self.low, self.overhang, self.stride)
+        if self.is_symbolic:
+            return self.overhang
+        return tuple(
+            low if least <= low < least + s else 0 if least <= 0 < least + s else least
+            for low, least, s in axes
+        )
+
+    def axis_order(self, tensor: Tensor) -> Sizes:
+        if self.features_last and not tensor.batched and len(tensor.shape) > 1:
+            return (*range(2, len(tensor.shape)), 1, 0)
+        return super().axis_order(tensor)
+
+    @property
+    def sharded_axes(self) -> Sequence[int]:
+        return (0,)
+
+    def fraction(self) -> Self | None:
+        if self.products < _LARGE_PRODUCTS:
+            return None
+        batch = -(-self.batch // _FRACTION)
+        kept = -(-self.output[0] * self.batch // (batch * _FRACTION))
+        dropped = min(max(self.output[0] - kept, 0), (self.image[0] - 1) // self.stride[0])
+        return dataclasses.replace(
+            self,
+            batch=batch,
+            output=(self.output[0] - dropped, *self.output[1:]),
+            image=(self.image[0] - dropped * self.stride[0], *self.image[1:]),
+        )
+
+    def tolerance(self, tensor: Tensor) -> float:
+        return _TF32_TOLERANCE if self.uses_tf32 else super().tolerance(tensor)
+
+    def _details(self) -> list[str]:
+        details = [f"{spell(self.image_tensor.shape)} -> {spell(self.output_tensor.shape)}"]
+        details += self._geometry(self.high)
+        notes = {
+            f"groups={self.groups}": self.groups != 1,
+            f"precision={self.precision}": self.precision != "default",
+            f"into {self.result_dtype}": self.result_dtype != self.dtype,
+            "+bias": self.bias,
+            "+residual": self.residual,
+            f"+{self.activation}": self.activation is not None,
+        }
+        return details + [note for note, holds in notes.items() if holds]

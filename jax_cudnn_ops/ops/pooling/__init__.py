@@ -1,0 +1,18 @@
+"""Max and average pooling, regular or adaptive."""
+
+from jax_cudnn_ops.core.operation import Operation
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.ops.pooling import cudnn, reference, tiled
+from jax_cudnn_ops.ops.pooling.problem import Pooling
+
+GLOBAL_POOL = "XLA fuses a global pool, as a plain reduction"
+
+
+def _left_to_xla(problem: Pooling, options: Options) -> str | None:
+    is_reduction = problem.is_global and (problem.mode == "avg" or problem.kind == "forward")
+    return GLOBAL_POOL if is_reduction else None
+
+
+OPERATION = Operation(
+    Pooling, reference.run, routes=(tiled.ROUTE, cudnn.ROUTE), left_to_xla=_left_to_xla
+)

@@ -1,0 +1,70 @@
+"""A maximum or an average over windows, and its derivatives."""
+
+import dataclasses
+import math
+
+from jax_cudnn_ops.core.problem import Distribution, Sizes, Tensor, Windowed, spell
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pooling(Windowed):
+    """Kinds: forward, argmax (forward, with each winner's tap), tangent and gradient.
+
+    A tap is a position in the window, in row-major order. An adaptive window runs from
+    floor(o * image / output) to ceil((o + 1) * image / output), and `window` is the longest.
+    """
+
+    LATER_FIELDS = ("selects_as_lax",)
+
+    mode: str  # "max" or "avg"; `explain` also names lax's other reductions.
+    high: Sizes
+    adaptive: bool = False
+    count_padding: bool = True
+    divisor: int | None = None
+    # A maximum's derivatives find the winners from (x, y), as cuDNN must, and not from taps.
+    by_value: bool = False
+    # lax's winner is not PyTorch's: padding competes as -inf, and a NaN loses to what follows it.
+    selects_as_lax: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{'adaptive_' * self.adaptive}{self.mode}_pool"
+
+    @property
+    def output_tensor(self) -> Tensor:
+        return Tensor((self.batch, self.channels, *self.output), self.dtype)
+
+    @property
+    def is_global(self) -> bool:
+        return self.window == self.image and set(self.output) == {1}
+
+    @property
+    def taps_tensor(self) -> Tensor:
+        taps = math.prod(self.window)
+        dtype = "uint8" if taps <= 2**8 else "uint16" if taps <= 2**16 else "int32"
+        return self.output_tensor._replace(dtype=dtype)
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        source = self.output_tensor if self.kind == "gradient" else self.image_tensor
+        if self.mode == "avg" or self.kind in ("forward", "argmax"):
+            return (source,)
+        winners = (self.image_tensor, self.output_tensor) if self.by_value else (self.taps_tensor,)
+        return (*winners, source)
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        if self.kind == "argmax":
+            return (self.output_tensor, self.taps_tensor)
+        return (self.image_tensor if self.kind == "gradient" else self.output_tensor,)
+
+    def test_data(self, tensor: Tensor) -> Distribution:
+        if tensor.dtype == self.dtype:
+            return super().test_data(tensor)
+        return Distribution(0, math.prod(self.window) - 1)  # Taps.
+
+    def _details(self) -> list[str]:
+        details = [f"{spell(self.image_tensor.shape)} -> {spell(self.output_tensor.shape)}"]
+        details += [] if self.adaptive else self._geometry(self.high)
+        details += [] if self.count_padding else ["padding_not_counted"]
+        return details + ([f"divisor={self.divisor}"] if self.divisor else [])

@@ -1,1 +1,0 @@
-"""JAX primitives. Each takes a Problem and Options as parameters, and channels-first operands."""

@@ -1,0 +1,52 @@
+"""Finds the fastest of a problem's variants, counting what their rewrites add."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Origin
+from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.faults import Faults
+from jax_cudnn_ops.tuning.timing import Timer
+from jax_cudnn_ops.tuning.variants import Variant
+
+# Under "autotune", when the remaining variants are dropped. Compiling our kernels does not count.
+_SECONDS_A_PROBLEM = 0.9
+# No kernel moves its tensors this many times as fast as XLA copies them.
+_BEYOND_A_COPY = 1.5
+
+
+def fastest(
+    variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults
+) -> Choice | None:
+    """The fastest candidate whose results were confirmed."""
+    best, best_cost, seconds, is_specialised = None, math.inf, 0.0, False
+    hardware, rate = gpu.hardware, gpu.hardware.copied_bytes_a_microsecond
+    for variant in variants:
+        settled = best and (variant.last_resorts or is_specialised or seconds > _SECONDS_A_PROBLEM)
+        if settled and options.selection != "exhaustive":
+            break
+        overhead = variant.traffic / rate + variant.launches * hardware.launch_microseconds
+        floor = variant.problem.nbytes / rate / _BEYOND_A_COPY
+        hopeful = [
+            route
+            for route in variant.routes
+            if overhead + max(floor, route.least_us(variant.problem, hardware)) < best_cost
+        ]
+        if not hopeful:
+            continue
+        timer = Timer(variant._replace(routes=hopeful), gpu, options, faults)
+        start = time.monotonic()
+        winner = timer.winner(best_cost - overhead)
+        seconds += time.monotonic() - start
+        del timer  # The next one needs its device memory.
+        if winner and winner.cost_us + overhead < best_cost:
+            route, time_us = winner.candidate.route, round(winner.time_us, 2)
+            settings = {**winner.candidate.settings, "workspace": winner.plan.workspace_bytes}
+            best = Choice(route.name, "fastest timed", variant.rewrites, settings, time_us)
+            best_cost = winner.cost_us + overhead
+            # Other variants rarely beat code that a library has compiled for this very problem.
+            is_specialised = winner.candidate.origin is Origin.LIBRARY_JIT
+    return best
