@@ -1,4 +1,4 @@
-"""Starts a measuring script in a process of its own."""
+"""Starts a measuring module in a process of its own."""
 
 import json
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 
-def measured_by(script: str, arguments: Sequence[str], caches: Path) -> Any:
-    """The figures that the script writes. It finds nothing cached but what `caches` holds."""
+def measured_by(module: str, arguments: Sequence[str], caches: Path) -> Any:
+    """The figures that the module writes. It finds nothing cached but what `caches` holds."""
     environment = os.environ | {
         "JAX_CUDNN_OPS_CACHE_DIR": str(caches / "choices"),
         "CUDA_CACHE_PATH": str(caches / "cuda"),
@@ -19,7 +19,7 @@ def measured_by(script: str, arguments: Sequence[str], caches: Path) -> Any:
     }
     caches.mkdir(parents=True, exist_ok=True)
     output = caches / "figures.json"
-    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
+    command = [sys.executable, "-m", module, *arguments]
     if subprocess.run([*command, "--output", output], env=environment).returncode:
         sys.exit(f"measuring {arguments[0]} failed")
     return json.loads(output.read_text())

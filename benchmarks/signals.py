@@ -13,9 +13,10 @@ import numpy as np
 from jax import lax
 from jax.scipy import signal
 from tabulate import tabulate
-from wall_clock import seconds_a_call
 
 import jax_cudnn_ops as jco
+
+from benchmarks.wall_clock import seconds_a_call
 
 _MOST_SLOWDOWN = 1.02
 _TOLERANCE = 1e-4  # Of the largest result.

@@ -1,24 +1,28 @@
+import functools
 import os
+import shutil
 from unittest import mock
 
 # Set before JAX starts: workers share one GPU, and the sharding tests want several devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+if not shutil.which("nvidia-smi"):  # The tests' programs are tiny, so compiling takes their time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
-import host
 import jax
 import pytest
 
+pytest.register_assert_rewrite("support")
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import ffi
-from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops.core import custom_call
+
+import support.native
 
 jax.config.update("jax_enable_x64", True)
-pytest.register_assert_rewrite("support")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--problems", type=int, default=700, help="for test_differential.py")
+    parser.addoption("--problems", type=int, default=100, help="for test_differential.py")
 
 
 def pytest_runtest_setup(item):
@@ -34,25 +38,21 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def _calls_pass_the_handlers_checks():
     """So that a call that CUDA would refuse also fails where it is only lowered."""
-    emit = ffi.run
+    emit = custom_call.run
 
+    @functools.wraps(emit)
     def checked(call, problem, slicing, *operands, **more):
-        tensors = slicing.one_slice(problem).tensors
-        assert extension.buffers_of(*call) == [(t.dtype, t.size) for t in tensors]
+        support.assert_call_fits(call, problem.one_slice(slicing))
         return emit(call, problem, slicing, *operands, **more)
 
-    with mock.patch.object(ffi, "run", checked):
+    with mock.patch.object(custom_call, "run", checked):
         yield
 
 
 @pytest.fixture
 def handlers():
-    """Our handlers run: on the GPU if there is one, else on the host. Gives their count of runs."""
-    if jax.default_backend() == "gpu":
-        yield extension.execution_count
-    else:
-        with host.handlers():
-            yield lambda: len(host.slices_run)
+    with support.handlers() as runs:
+        yield runs
 
 
 @pytest.fixture

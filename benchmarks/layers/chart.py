@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from targets import Figures
-from workloads import load_workloads
+
+from benchmarks.layers.targets import Figures
+from benchmarks.layers.workloads import load_workloads
 
 _STYLES = {
     "lax": ("lax", "s", "#d55e00"),

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 from jax import lax
-from workloads import Workload
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+
+from benchmarks.layers.workloads import Workload
 
 Layer = Callable[..., jax.Array]
 

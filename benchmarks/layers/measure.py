@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax_layers
 import torch
-import torch_layers
 from tqdm import tqdm
-from wall_clock import seconds_a_call
-from workloads import START_UP, Workload, every_workload
 
 import jax_cudnn_ops as jco
+
+from benchmarks.layers import jax_layers, torch_layers
+from benchmarks.layers.workloads import START_UP, Workload, every_workload
+from benchmarks.wall_clock import seconds_a_call
 
 Step = Callable[[], Any]
 

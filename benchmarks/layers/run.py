@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from chart import draw
-from processes import measured_by
 from tabulate import tabulate
-from targets import PEERS, Figures, targets
-from workloads import Workload, every_workload
+
+from benchmarks.layers.chart import draw
+from benchmarks.layers.targets import PEERS, Figures, targets
+from benchmarks.layers.workloads import Workload, every_workload
+from benchmarks.processes import measured_by
 
 KEPT = "kept_bytes_an_output"
 
@@ -20,7 +21,9 @@ KEPT = "kept_bytes_an_output"
 def measure(contender: str, workloads: Sequence[Workload], scratch: Path) -> dict[str, Any]:
     """Runs a contender in a new process. Only "warm" finds anything cached: what "ours" left."""
     caches = scratch / ("ours" if contender == "warm" else contender)
-    return measured_by("measure.py", [contender, *(w.name for w in workloads)], caches)
+    return measured_by(
+        "benchmarks.layers.measure", [contender, *(w.name for w in workloads)], caches
+    )
 
 
 def table(workloads: Sequence[Workload], figures: Figures) -> str:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from workloads import Workload
+
+from benchmarks.layers.workloads import Workload
 
 
 def random_arguments(workload: Workload, device: str = "cuda") -> list[torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Measures one contender on one model, in this process. models.py starts it."""
+"""Measures one contender on one model, in this process. run.py starts it."""
 
 import argparse
 import collections
@@ -12,10 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax_models import MODELS, Model
-from wall_clock import seconds_a_call
 
 import jax_cudnn_ops as jco
+
+from benchmarks.models.flax_models import MODELS, Model
+from benchmarks.wall_clock import seconds_a_call
 
 _BURSTS = 7
 _SECONDS_A_BURST = 0.15
@@ -48,7 +49,8 @@ def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
     return jax.jit(step), jax.block_until_ready(jax.device_put((state.pop("params"), state, x)))
 
 
-def measure_jax(model: Model, installed: bool) -> dict[str, Any]:
+def measure_jax(model: Model, contender: str) -> dict[str, Any]:
+    installed = contender != "lax"
     start = time.perf_counter()
     if installed:
         jco.install()
@@ -57,6 +59,8 @@ def measure_jax(model: Model, installed: bool) -> dict[str, Any]:
     start = time.perf_counter() - installing
     (loss, _), gradients = jax.block_until_ready(step(*arguments))
     figures: dict[str, Any] = {"first_step_s": time.perf_counter() - start}
+    if contender == "warm":
+        return figures
     figures["peak_mib"] = jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**20
     squares = (np.square(array).sum() for array in jax.device_get(jax.tree.leaves(gradients)))
     figures |= {"loss": float(loss), "gradient_norm": math.sqrt(sum(squares))}
@@ -97,14 +101,12 @@ def measure_torch(model: Model) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=("ours", "lax", "torch"))
+    parser.add_argument("contender", choices=("ours", "warm", "lax", "torch"))
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()
     model, contender = MODELS[arguments.model], arguments.contender
-    figures = (
-        measure_torch(model) if contender == "torch" else measure_jax(model, contender == "ours")
-    )
+    figures = measure_torch(model) if contender == "torch" else measure_jax(model, contender)
     arguments.output.write_text(json.dumps(figures))
 
 

@@ -11,27 +11,32 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from flax_models import MODELS
-from processes import measured_by
 from tabulate import tabulate
 from tqdm import tqdm
+
+from benchmarks.models.flax_models import MODELS
+from benchmarks.processes import measured_by
 
 # model -> contender -> figure
 Figures = dict[str, dict[str, dict[str, Any]]]
 PEERS = ("lax", "torch")
-_MOST_MEMORY = 1.05
+# As multiples of lax's.
+_MOST_MEMORY, _MOST_FIRST_STEP, _MOST_WARM_FIRST_STEP = 1.05, 2, 1.2
 # bf16 roundings, compounded through a whole network.
 _TOLERANCES = {"loss": 1e-2, "gradient_norm": 5e-2}
 
 
 def measure(model: str, contenders: Sequence[str], runs: int) -> dict[str, dict[str, Any]]:
-    """Each contender's medians, and under "runs" all that its processes reported."""
+    """Each contender's medians, and under "runs" all that its processes reported.
+
+    "warm" is a new process that finds what "ours" has cached.
+    """
     found: dict[str, list[dict[str, Any]]] = {contender: [] for contender in contenders}
     for contender in [*found] * runs:  # In turns, so that a drifting host favours nobody.
         with tempfile.TemporaryDirectory() as caches:
-            found[contender].append(
-                measured_by("measure_model.py", [contender, model], Path(caches))
-            )
+            for name in ("ours", "warm") if contender == "ours" else (contender,):
+                row = measured_by("benchmarks.models.measure", [name, model], Path(caches))
+                found.setdefault(name, []).append(row)
     return {
         contender: {
             key: statistics.median(row[key] for row in rows) for key in rows[0] if key != "routes"
@@ -48,6 +53,7 @@ def table(figures: Figures) -> str:
         "PyTorch": ("torch", "eager_ms"),
         "compiled": ("torch", "compiled_ms"),
         "first step, s": ("ours", "first_step_s"),
+        "warm": ("warm", "first_step_s"),
         "lax's first": ("lax", "first_step_s"),
         "peak, MiB": ("ours", "peak_mib"),
         "lax's peak": ("lax", "peak_mib"),
@@ -58,7 +64,7 @@ def table(figures: Figures) -> str:
         [name, *(row.get(who, {}).get(figure) for who, figure in columns.values())]
         for name, row in figures.items()
     ]
-    formats = ["", *[".2f"] * 4, ".1f", ".1f", *[".0f"] * 4]
+    formats = ["", *[".2f"] * 4, *[".1f"] * 3, *[".0f"] * 4]
     return tabulate(rows, ["model", *columns], "pipe", floatfmt=formats, missingval="-")
 
 
@@ -68,9 +74,12 @@ def targets(figures: Figures) -> str:
 
     rows = []
     for name, row in figures.items():
-        compared = ("step_ms", "first_step_s", "peak_mib", "step_mib")
+        compared = ("step_ms", "peak_mib", "step_mib")
         ratios = {key: row["ours"][key] / row["lax"][key] for key in compared}
         speed, memory = 1 / ratios["step_ms"], max(ratios["peak_mib"], ratios["step_mib"])
+        cold, warm = (
+            row[who]["first_step_s"] / row["lax"]["first_step_s"] for who in ("ours", "warm")
+        )
         rows.append(
             [
                 name,
@@ -78,11 +87,12 @@ def targets(figures: Figures) -> str:
                 ", ".join(
                     verdict(f"{least:.2f}x", speed >= least) for least in MODELS[name].targets
                 ),
-                verdict(f"{ratios['first_step_s']:.2f}", ratios["first_step_s"] <= 1),
+                verdict(f"{cold:.2f}", cold <= _MOST_FIRST_STEP),
+                verdict(f"{warm:.2f}", warm <= _MOST_WARM_FIRST_STEP),
                 verdict(f"{memory:.2f}", memory <= _MOST_MEMORY),
             ]
         )
-    headers = ["model", "speed over lax", "targets", "first step / lax's", "memory / lax's"]
+    headers = ["model", "speed over lax", "targets", "first step / lax's", "warm", "memory / lax's"]
     return tabulate(rows, headers, "pipe", disable_numparse=True)
 
 

@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+
+import jax_cudnn_ops as jco
+
 from support import (
     NHWC,
     assert_close,
@@ -16,8 +19,6 @@ from support import (
     normal,
     run,
 )
-
-import jax_cudnn_ops as jco
 
 
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from jax import lax
 from packaging.version import Version
-from support import assert_close, in_float64_on_cpu, installed, normal, run, with_gradients
 
 import jax_cudnn_ops as jco
+
+from support import assert_close, in_float64_on_cpu, installed, normal, run, with_gradients
 
 KEY = jax.random.key(0)
 

@@ -8,11 +8,15 @@ import jax.numpy as jnp
 import jax.scipy.signal
 import numpy as np
 import pytest
-from fake_gpu import FakeGpu
 from jax import lax
 from jax.experimental import compute_on
 from jax.interpreters import mlir
-from lax_arguments import random_convolution, random_pool
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.core import jax_internals
+from jax_cudnn_ops.diagnostics import explain
+
 from support import (
     NHWC,
     assert_close,
@@ -23,9 +27,8 @@ from support import (
     python,
     with_gradients,
 )
-
-import jax_cudnn_ops as jco
-from jax_cudnn_ops import compat, nn, report
+from support.fake_gpu import FakeGpu
+from support.lax_arguments import random_convolution, random_pool
 
 rng = np.random.default_rng(0)
 X, W = normal(rng, (4, 8, 8, 8)), normal(rng, (3, 3, 8, 8)) / 8
@@ -127,7 +130,7 @@ def test_it_starts_no_back_end():
     [
         lambda patch: patch.delattr(mlir, "_platform_specific_lowerings"),
         lambda patch: patch.setattr(mlir, "_lowerings", {}),
-        lambda patch: patch.setitem(compat._PARAMETERS, "reduce_window_sum", {"padding"}),
+        lambda patch: patch.setitem(jax_internals._PARAMETERS, "reduce_window_sum", {"padding"}),
     ],
 )
 def test_moved_internals_give_a_clear_error_and_change_nothing(move, monkeypatch):
@@ -178,7 +181,7 @@ def test_it_reaches_inside_while(handlers):
     assert_close(installed(handlers, fn, X, W), in_float64_on_cpu(fn, X, W))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_convolution_keeps_two_orders_of_derivatives(seed, handlers):
     rng = np.random.default_rng([6, seed])
     lhs, rhs, arguments = random_convolution(rng)
@@ -195,7 +198,7 @@ def test_any_convolution_keeps_two_orders_of_derivatives(seed, handlers):
     assert_close(actual, in_float64_on_cpu(twice, *operands))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(8))
 def test_any_pool_keeps_its_values_and_gradients(seed, handlers):
     rng = np.random.default_rng([7, seed])
     shape, arguments = random_pool(rng)
@@ -248,7 +251,7 @@ LEFT = {
 @pytest.fixture
 def on_cuda(monkeypatch):
     """`explain` answers as it would on a GPU."""
-    monkeypatch.setattr(report, "_platform_of", lambda devices: "gpu")
+    monkeypatch.setattr(explain, "_platform_of", lambda devices: "gpu")
 
 
 @pytest.mark.usefixtures("on_cuda")

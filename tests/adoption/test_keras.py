@@ -3,9 +3,10 @@
 import jax
 import numpy as np
 import pytest
-from support import assert_close, normal
 
 import jax_cudnn_ops as jco
+
+from support import assert_close, normal
 
 LAYERS = {
     "Conv2D": {"filters": 8, "kernel_size": 3, "strides": 2},

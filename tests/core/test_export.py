@@ -2,32 +2,27 @@
 
 import functools
 import json
-import re
-from pathlib import Path
 
-import host
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from data_parallel import arguments, loss
 from jax import lax
-from support import ON_GPU, assert_close, in_float64_on_cpu, normal, python
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import nn
-from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.tuning import selection
 
-HERE = Path(__file__).parent
+from support import ON_GPU, assert_close, host, in_float64_on_cpu, python
+from support.data_parallel import arguments, loss
+
 STEP = jax.grad(functools.partial(loss, lax), (0, 1))
 
 
 def test_a_second_process_finds_the_program_in_jaxs_cache(tmp_path):
     program = """
         import contextlib, functools, json, sys
-        sys.path.insert(0, sys.argv[1])
-        import jax, data_parallel, host
+        import jax
+        from support import data_parallel, host
         import jax_cudnn_ops as jco
 
         events = []
@@ -38,7 +33,7 @@ def test_a_second_process_finds_the_program_in_jaxs_cache(tmp_path):
             lowered = step.lower(*data_parallel.arguments())
             events.clear()
             gradient = jax.device_get(lowered.compile()(*data_parallel.arguments()))
-        runs = jco.ffi.extension.execution_count() + len(host.slices_run)
+        runs = jco._extension.execution_count() + len(host.slices_run)
         counts = [sum(name.endswith(end) for name in events) for end in ("hits", "misses")]
         print(json.dumps([counts, runs, gradient.tolist()]))
     """
@@ -47,7 +42,7 @@ def test_a_second_process_finds_the_program_in_jaxs_cache(tmp_path):
         "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
     }
-    first, second = (json.loads(python(program, HERE, **settings)) for _ in range(2))
+    first, second = (json.loads(python(program, **settings)) for _ in range(2))
     assert (first[0], second[0]) == ([0, 1], [1, 0])
     assert second[1] >= 8
     assert_close(np.float32(second[2]), in_float64_on_cpu(STEP, *arguments())[0], "tf32")
@@ -90,24 +85,3 @@ def test_symbolic_shapes_stay_with_xla(shape):
         exported = jax.export.export(jax.jit(STEP), platforms=("cpu", "cuda"))(symbolic, kernels)
     assert "custom_call @jax_cudnn_ops" not in exported.mlir_module()
     assert_close(exported.call(x, kernels), in_float64_on_cpu(STEP, x, kernels), "tf32")
-
-
-def stored_model(x, w, b):
-    """What stored/exported_v1.bin differentiates. It calls every `_v1` target."""
-    y = nn.conv(x, w, b, padding=1, activation="relu", precision="highest")
-    y = nn.local_response_norm(nn.max_pool(y, 3, 2, 1), 3)
-    y = nn.softmax(nn.avg_pool(y, 2, 1), 1)
-    with jco.options(route="cudnn"):
-        y = nn.tanh(nn.log_softmax(nn.avg_pool(y, 2), 1))
-    return jnp.sum(y**2)
-
-
-def test_a_program_exported_by_the_first_release_runs():
-    loaded = jax.export.deserialize(bytearray((HERE / "stored" / "exported_v1.bin").read_bytes()))
-    families = set(re.findall(r"@jax_cudnn_ops_(\w+)_v1", loaded.mlir_module()))
-    assert families == set(extension.handlers())
-    rng, before = np.random.default_rng(0), extension.execution_count()
-    arrays = [normal(rng, aval.shape, "float32") for aval in loaded.in_avals]
-    actual = jax.device_get(loaded.call(*arrays))
-    assert (extension.execution_count() > before) == ON_GPU
-    assert_close(actual, in_float64_on_cpu(jax.value_and_grad(stored_model, (0, 1, 2)), *arrays))

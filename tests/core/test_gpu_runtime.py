@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, in_float64_on_cpu, normal, python, run, with_gradients
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import current_options
-from jax_cudnn_ops.ffi import Slicing, extension
-from jax_cudnn_ops.gpu import local_gpu
-from jax_cudnn_ops.primitives import core
-from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops import nn, primitive
+from jax_cudnn_ops.core.gpu import local_gpu
+from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.core.problem import Problem, Slicing
+from jax_cudnn_ops.ops.convolution.cudnn import ROUTE
 from jax_cudnn_ops.tuning import selection
 from jax_cudnn_ops.tuning.bench import Bench
+
+from support import assert_close, in_float64_on_cpu, normal, python, run, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +32,7 @@ STEP = """
     import json, jax, jax.numpy as jnp, numpy as np
     import jax_cudnn_ops as jco
     from jax_cudnn_ops import nn
-    from jax_cudnn_ops.ffi import extension
+    from jax_cudnn_ops import _extension as extension
 
     def loss(x, dense, depthwise):
         y = nn.conv(nn.conv(x, dense, channels_last=True), depthwise, groups=32, channels_last=True)
@@ -73,7 +74,8 @@ def test_a_second_process_tunes_and_compiles_nothing(route, tmp_path):
 def test_one_cudnn_beside_pytorch_and_a_clean_exit_with_work_in_flight(imports):
     program = f"""
         import {imports}
-        from jax_cudnn_ops import gpu, nn
+        from jax_cudnn_ops import nn
+        from jax_cudnn_ops.core import gpu
         x = jax.numpy.ones((64, 64, 64, 64))
         if torch.cuda.is_available():
             torch.nn.Conv2d(1, 1, 3).cuda()(torch.ones(1, 1, 4, 4).cuda())
@@ -159,7 +161,7 @@ def test_an_installed_step_replays_as_a_cuda_graph_under_default_flags():
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize("slicing", [Slicing(3, 1), Slicing(1, 2), Slicing(3, 2)], ids=str)
 def test_a_device_runs_several_unaligned_slices(slicing, dtype, monkeypatch):
-    monkeypatch.setattr(core, "slicing_for", lambda *_: slicing)
+    monkeypatch.setattr(Problem, "slicing", lambda *_: slicing)
     arrays = [array.astype(jnp.dtype(dtype)) for array in (DY, X, W)]
     assert_close(
         run(with_gradients(nn.conv), *arrays), in_float64_on_cpu(with_gradients(lax_conv), *arrays)
@@ -174,7 +176,7 @@ def with_settings(monkeypatch, **settings):
         choice = selection.choose(*arguments)
         return dataclasses.replace(choice, settings={**choice.settings, **settings})
 
-    monkeypatch.setattr(core, "choose", choose)
+    monkeypatch.setattr(primitive, "choose", choose)
 
 
 def test_a_program_from_another_gpu_takes_a_heuristic_engine(monkeypatch):
@@ -205,7 +207,7 @@ def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
 
     def plan(**changes):
         changed = dataclasses.replace(problem, **changes)
-        settings = ROUTE.candidates(changed, options, local_gpu())[0]
+        settings = ROUTE.propose(changed, options, local_gpu())[0]
         return extension.plan(local_gpu().ordinal, *ROUTE.call(changed, options, settings))
 
     bench = Bench(problem, local_gpu())

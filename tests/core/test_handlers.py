@@ -4,19 +4,18 @@ import json
 import re
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
-from forcing import SOME_GPU, every_candidate
-from hand_made_calls import SPOILED_BUFFERS, sound_calls
-from jax.interpreters import mlir
-from random_problems import FAMILIES, problems_in, random_case
-from support import ON_GPU, python
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import handler_accepts
 
-HERE = Path(__file__).parent
+from support import ON_GPU, assert_call_fits, python
+from support.forcing import SOME_GPU, every_candidate
+from support.hand_made_calls import SPOILED_BUFFERS, sound_calls
+from support.random_problems import FAMILIES, problems_in, random_case
+
 CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
 CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
 only_on_mocks = pytest.mark.skipif(ON_GPU, reason="the real libraries are loaded")
@@ -26,14 +25,14 @@ def with_handlers(program):
     """Runs a program in a new process, and returns its variable `result`."""
     start = f"""
         import json, sys
-        sys.path.insert(0, sys.argv[1])
-        import jax, numpy as np, mock_nvidia as mock
-        from hand_made_calls import *
-        from jax_cudnn_ops.ffi import extension
+        import jax, numpy as np
+        from support import mock_nvidia as mock
+        from support.hand_made_calls import *
+        from jax_cudnn_ops import _extension as extension
         {"" if ON_GPU else "mock.load()"}
     """
     end = "\n        print(json.dumps(result))"
-    return json.loads(python(start + program + end, HERE, JAX_CUDNN_OPS_CACHE_DIR="none"))
+    return json.loads(python(start + program + end, JAX_CUDNN_OPS_CACHE_DIR="none"))
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +99,7 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("pooling", {"REDUCTION": "selection"}, "REDUCTION does not go"),
         ("pooling", {"Store": "Load"}, "unknown constant Store"),
         ("pooling", {"STRIDE": [1, 2**27, 2**28 - 1]}, "beyond 32-bit positions"),
-        ("pooling", {"kernel": "fill"}, "unknown kernel 'fill'"),
+        ("pooling", {"kernel": "prelude"}, "unknown kernel 'prelude'"),
         ("softmax", {"LENGTH": 5}, "slice_bytes"),
         ("softmax", {"INDEX": "int8"}, "INDEX must be"),
         ("softmax", {"OUTER": 2**20, "slice_bytes": [2**32] * 2}, "INDEX must be"),
@@ -109,16 +108,14 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("direct", {"LANES": [2, 1, 1]}, "whole channels-last groups"),
         ("direct", {"CHUNK": [1, 1, 8]}, "TILE and CHUNK"),
         ("direct", {"ACROSS": 3}, "ACROSS must divide"),
-        ("direct", {"threads": 0}, "threads must be positive"),
-        ("direct_gradient", {"threads": 2**20}, "threads does not match"),
-        ("direct_gradient", {"finish_threads": 128 * 999}, "finish_threads does not match"),
+        ("direct_gradient", {"scalars": [2**22, 8], "workspace": 2**40}, r"from 1 to 2\^22 blocks"),
         ("direct_gradient", {"scalars": [1]}, "scalars must be 2 numbers"),
         ("direct_gradient", {"scalars": [1, 3]}, "columns of a block"),
-        ("direct_gradient", {"workspace": 8}, "smaller than the partial sums"),
-        ("banded", {"threads": 2**20}, "threads does not match"),
+        ("direct_gradient", {"workspace": 8}, "workspace is smaller than the kernel needs"),
+        ("banded", {"BATCH": 2**24, "INDEX": "int64"}, r"from 1 to 2\^22 blocks"),
         ("banded", {"BANDS": 3}, "BANDS must divide"),
         ("banded", {"STRIDE": [1, 2, 2]}, "without stride"),
-        ("banded_gradient", {"ROWS": 1}, "threads does not match"),
+        ("banded_gradient", {"ROWS": 0}, "ROWS must be from 1"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
     ],
 )
@@ -133,42 +130,20 @@ def test_every_candidate_that_a_route_offers_passes_the_checks(family):
     for seed in range(4):
         for problem in problems_in(random_case(family, np.random.default_rng([11, seed]))):
             for final, call in every_candidate(problem, SOME_GPU):
-                assert extension.buffers_of(*call) == [(t.dtype, t.size) for t in final.tensors]
-
-
-def test_the_first_releases_calls_pass_the_checks():
-    def value_of(attribute):
-        return list(attribute) if hasattr(attribute, "__len__") else attribute.value
-
-    def collect(operation):
-        if operation.name == "stablehlo.custom_call":
-            calls.append(operation)
-        return mlir.ir.WalkResult.ADVANCE
-
-    loaded = jax.export.deserialize(bytearray((HERE / "stored" / "exported_v1.bin").read_bytes()))
-    families, calls = set(), []
-    with mlir.make_ir_context():
-        module = mlir.ir.Module.parse(loaded.mlir_module())
-        module.operation.walk(collect)
-        for call in calls:
-            family = call.attributes["call_target_name"].value.split("_")[-2]
-            config = call.attributes["mhlo.backend_config"]
-            attributes = {entry.name: value_of(entry.attr) for entry in config}
-            sizes = [elements for _, elements in extension.buffers_of(family, attributes)]
-            assert sizes == [b.type.shape[1] for b in [*call.operands, *call.results][:-1]]
-            families.add(family)
-    assert families == set(extension.handlers())
+                assert handler_accepts(call)
+                if final:
+                    assert_call_fits(call, final)
 
 
 def test_a_stored_program_never_runs_an_engine_that_is_known_to_be_wrong():
     alone, among_others = with_handlers("""
-        from jax_cudnn_ops.gpu import local_gpu
-        from jax_cudnn_ops.primitives import core
+        from jax_cudnn_ops.core.gpu import local_gpu
+        from jax_cudnn_ops import primitive
         from jax_cudnn_ops.tuning.choice import Choice
 
         stamp = [local_gpu().cudnn_version, local_gpu().architecture]
         stored = {"engine": 1, "knobs": [], "compiles": 0, "stamp": stamp, "workspace": 2**20}
-        core.choose = lambda *_: Choice("cudnn", "", (), stored)
+        primitive.choose = lambda *_: Choice("cudnn", "", (), stored)
 
         def gradient(other_engines):
             mock.ENGINES = other_engines
@@ -192,7 +167,7 @@ def test_a_stored_program_never_runs_an_engine_that_is_known_to_be_wrong():
 def test_the_stub_names_what_the_extension_has():
     stub = (Path(jco.__file__).parent / "_extension.pyi").read_text()
     public = {name for name in dir(extension) if not name.startswith("_")}
-    assert set(re.findall(r"(?m)^(?:def|class) (\w+)", stub)) == public
+    assert set(re.findall(r"(?m)^(?:def |class )?([A-Za-z]\w+)[(:]", stub)) == public
 
 
 @only_on_mocks
@@ -274,7 +249,7 @@ def test_a_broken_cudnn_gives_one_warning_and_leaves_no_choice_behind(function, 
 )
 def test_a_greedy_engine_is_skipped_and_a_true_shortage_is_raised(free_bytes, expected):
     outcome = with_handlers(f"""
-        from jax_cudnn_ops.errors import OutOfMemoryError
+        from jax_cudnn_ops.core.errors import OutOfMemoryError
         mock.settings["free_bytes"] = {free_bytes}
         mock.failing["cudnnBackendExecute"] = mock.OUT_OF_MEMORY
         try:

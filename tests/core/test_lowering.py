@@ -7,6 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.core.problem import Slicing
+
 from support import (
     NHWC,
     ON_GPU,
@@ -16,11 +21,6 @@ from support import (
     normal,
     with_gradients,
 )
-
-import jax_cudnn_ops as jco
-from jax_cudnn_ops import nn
-from jax_cudnn_ops.ffi import Slicing
-from jax_cudnn_ops.tuning.selection import slicing_for
 
 X, W = np.ones((4, 8, 8, 8), "float32"), np.ones((3, 3, 8, 8), "float32")
 
@@ -100,7 +100,7 @@ def test_strict_raises_where_only_the_reference_accepts(layer, route, reason):
 def test_batches_are_sliced_for_devices_and_for_32_bit_indices(batch, devices, expected):
     with jco.options(route="reference"):
         (row,) = jco.explain(nn.relu, jax.ShapeDtypeStruct((batch, 2**20), "float16"))
-    assert slicing_for(row.problem, devices) == expected
+    assert row.problem.slicing(devices) == expected
 
 
 def test_explain_lists_every_call_wherever_it_is():

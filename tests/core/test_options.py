@@ -6,11 +6,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import cuda_text, python
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import Options, current_options, from_environment
+from jax_cudnn_ops.core.options import Options, current_options, from_environment
+
+from support import cuda_text, python
 
 X = np.ones((1, 4, 8), "float32")
 
@@ -68,7 +69,9 @@ def test_a_bad_variable_is_named():
 
 
 def test_the_environment_is_read_at_import():
-    program = "from jax_cudnn_ops.config import current_options; print(current_options().route)"
+    program = (
+        "from jax_cudnn_ops.core.options import current_options; print(current_options().route)"
+    )
     assert python(program, JAX_CUDNN_OPS_ROUTE="Reference") == "reference\n"
 
 

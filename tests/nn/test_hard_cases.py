@@ -9,9 +9,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jax import lax
-from support import FLOATS, assert_close, in_float64_on_cpu, normal, run, with_gradients
 
 from jax_cudnn_ops import nn
+
+from support import FLOATS, assert_close, in_float64_on_cpu, normal, run, with_gradients
 
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference"])
 every_float = pytest.mark.parametrize("dtype", FLOATS)

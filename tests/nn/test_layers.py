@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from random_problems import by_torch
-from support import assert_close, normal, run, with_gradients
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+
+from support import assert_close, normal, run, with_gradients
+from support.random_problems import by_torch
 
 
 @pytest.mark.parametrize("activation", [nn.relu, nn.sigmoid, nn.tanh])

@@ -4,19 +4,25 @@ import faulthandler
 import functools
 import json
 import zlib
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from differential import assert_within_bounds, check, random_options
 from jax import lax
-from lax_arguments import random_convolution
-from random_problems import FAMILIES, by_lax, case_for_install, convolution_case, random_case
-from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
 
 import jax_cudnn_ops as jco
+
+from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
+from support.differential import assert_within_bounds, check, random_options
+from support.lax_arguments import random_convolution
+from support.random_problems import (
+    FAMILIES,
+    by_lax,
+    case_for_install,
+    convolution_case,
+    random_case,
+)
 
 # How many of every hundred problems each family gets.
 SHARES = dict.fromkeys(FAMILIES, 2) | {
@@ -34,7 +40,6 @@ SHARES = dict.fromkeys(FAMILIES, 2) | {
     "log_softmax": 4,
 }
 SECONDS_A_PROBLEM = 600
-HERE = Path(__file__).parent
 
 
 def pytest_generate_tests(metafunc):
@@ -58,7 +63,7 @@ def _ended_if_it_hangs():
 def test_a_random_problem(family, seed):
     rng = np.random.default_rng([zlib.crc32(family.encode()), seed])
     case = random_case(family, rng)
-    check(case, random_options(rng, case))
+    check(case, random_options(rng, case), rng)
 
 
 def test_a_random_problem_under_install(install_seed, handlers):
@@ -122,17 +127,16 @@ def test_the_bounds_catch_a_small_fault(dtype, spoil):
 def test_deterministic_gives_one_set_of_bits_in_20_runs_and_two_processes(family, tmp_path):
     program = """
         import hashlib, json, sys
-        sys.path.insert(0, sys.argv[1])
         import jax, numpy as np
         import jax_cudnn_ops as jco
-        from jax_cudnn_ops.ffi import extension
-        from random_problems import random_case
+        from jax_cudnn_ops import _extension as extension
+        from support.random_problems import random_case
         from support import with_gradients
 
         def digest(arrays):
             return hashlib.sha256(b"".join(a.tobytes() for a in jax.device_get(arrays))).hexdigest()
 
-        family, found = sys.argv[2], []
+        family, found = sys.argv[1], []
         for seed in range(12 if family == "real_layer" else 4):
             case = random_case(family, np.random.default_rng([12, seed]))
             for route in case.served_by:
@@ -143,7 +147,7 @@ def test_deterministic_gives_one_set_of_bits_in_20_runs_and_two_processes(family
         print(json.dumps(found))
     """
     first, second = (
-        json.loads(python(program, HERE, family, JAX_ENABLE_X64=1, JAX_CUDNN_OPS_CACHE_DIR=folder))
+        json.loads(python(program, family, JAX_ENABLE_X64=1, JAX_CUDNN_OPS_CACHE_DIR=folder))
         for folder in (tmp_path / "first", tmp_path / "second")
     )
     assert first == second

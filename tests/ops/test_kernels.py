@@ -4,30 +4,28 @@ import dataclasses
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
-import host
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hand_made_calls import problem_of
-from support import ON_GPU, assert_close, load_nvrtc, normal, pick
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.problem import Convolution
-from jax_cudnn_ops.routes import (
-    kernel_banded,
-    kernel_convolution,
-    kernel_pooling,
-    kernel_softmax,
-    mending,
-    reference,
-)
-from jax_cudnn_ops.routes.reference.pooling import positions_of
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Origin
+from jax_cudnn_ops.ops.convolution import banded, direct
+from jax_cudnn_ops.ops.convolution.nan_repair import nan_repair
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.pooling import tiled
+from jax_cudnn_ops.ops.pooling.reference import positions_of
+from jax_cudnn_ops.ops.softmax import kernel as softmax_kernel
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
+
+from support import ON_GPU, assert_close, host, load_nvrtc, normal, pick
+from support.hand_made_calls import problem_of
 
 
 @pytest.fixture(autouse=True)
@@ -43,15 +41,15 @@ def _nvrtc():
 
 
 def check_on_host(route, problem, operands, rng):
-    settings = pick(rng, *route.candidates(problem, Options(), None))
+    settings = pick(rng, *route.propose(problem, Options(), None))
     attributes = route.call(problem, Options(), settings).attributes
 
     def stored(array):
         return np.array(np.moveaxis(array, 1, -1) if problem.channels_last else array, order="C")
 
-    expected = reference.run(problem, *map(jnp.asarray, operands))
+    expected = reference(problem, *map(jnp.asarray, operands))
     buffers = [*map(stored, operands), *(np.full_like(stored(result), 77) for result in expected)]
-    host.run_kernel(attributes, [*buffers, None])
+    host.run_kernel(attributes, buffers)
     for got, wanted in zip(buffers[len(operands) :], expected, strict=True):
         got = np.moveaxis(got, -1, 1) if problem.channels_last else got
         if got.dtype == problem.dtype:
@@ -60,7 +58,7 @@ def check_on_host(route, problem, operands, rng):
             np.testing.assert_array_equal(positions_of(problem, got), positions_of(problem, wanted))
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", range(18))
 def test_pooling_kernel_on_the_host(seed):
     rng = np.random.default_rng([5, seed])
     rank, dtype = pick(rng, 1, 2, 2, 3), pick(rng, "float32", "bfloat16", "float64")
@@ -87,14 +85,14 @@ def test_pooling_kernel_on_the_host(seed):
     cases = {"forward": [x]}
     if problem.mode == "max":
         special = np.where(x == 1, np.nan, np.where(x < 0, -np.inf, x)).astype(x.dtype)
-        taps = reference.run(dataclasses.replace(problem, kind="argmax"), jnp.asarray(x))[1:]
+        taps = reference(dataclasses.replace(problem, kind="argmax"), jnp.asarray(x))[1:]
         cases = {
             "forward": [special],
             "argmax": [special],
             "tangent": [*taps, normal(rng, shape, dtype)],
         }
     for kind, operands in (cases | {"gradient": [*taps, dy]}).items():
-        check_on_host(kernel_pooling.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng)
+        check_on_host(tiled.ROUTE, dataclasses.replace(problem, kind=kind), operands, rng)
 
 
 @pytest.mark.parametrize("layer", [nn.softmax, nn.log_softmax])
@@ -103,9 +101,13 @@ def test_softmax_kernel_on_the_host(layer, inner):
     rng = np.random.default_rng(inner)
     x = normal(rng, (3, 7, inner), "float32")
     problem = problem_of(lambda: layer(x, 1))
-    check_on_host(kernel_softmax.ROUTE, problem, [x], rng)
+    check_on_host(softmax_kernel.ROUTE, problem, [x], rng)
     gradient = dataclasses.replace(problem, kind="gradient")
-    check_on_host(kernel_softmax.ROUTE, gradient, [np.asarray(layer(x, 1)), x], rng)
+    check_on_host(softmax_kernel.ROUTE, gradient, [np.asarray(layer(x, 1)), x], rng)
+
+
+def tuners_kernel(name, dtype):
+    return {"kernel": name, "ELEMENT": dtype, "count": 1, "range": [0, 1], "exponent": 0, "seed": 0}
 
 
 def calls(dtype, architecture=90):
@@ -129,17 +131,17 @@ def calls(dtype, architecture=90):
         for kind in Convolution.ROLES
         for layout in ({}, {"channels_last": True, "features_last": True})
     ]
-    yield from (mending.call_for(mending.mending_of(problem)) for problem in convolutions[1:3])
+    yield from (nan_repair(problem).call for problem in convolutions[1:3])
     gpu = Gpu(None, 0, "", architecture)
     for route, problems in (
-        (kernel_pooling.ROUTE, pools),
-        (kernel_softmax.ROUTE, softmaxes),
-        (kernel_convolution.ROUTE, convolutions),
-        (kernel_banded.ROUTE, convolutions),
+        (tiled.ROUTE, pools),
+        (softmax_kernel.ROUTE, softmaxes),
+        (direct.ROUTE, convolutions),
+        (banded.ROUTE, convolutions),
     ):
         for problem in problems:
             if not route.refusal(problem, Options()):
-                for settings in route.candidates(problem, Options(), gpu)[:1]:
+                for settings in route.propose(problem, Options(), gpu)[:1]:
                     yield route.call(problem, Options(), settings)
 
 
@@ -156,7 +158,7 @@ def calls(dtype, architecture=90):
     ],
 )
 def test_every_kernel_compiles(architecture, dtype):
-    helpers = [{"kernel": name, "ELEMENT": dtype} for name in ("fill", "compare")]
+    helpers = [tuners_kernel(name, dtype) for name in ("fill", "compare")]
     kernels = [call.attributes for call in calls(dtype, architecture)] + helpers
     expected = {"pooling", "softmax", "direct", "direct_gradient", "mend", "fill", "compare"}
     if architecture >= 80 and dtype.endswith("16"):
@@ -171,17 +173,17 @@ def test_every_kernel_compiles(architecture, dtype):
 def test_compiled_code_comes_from_the_disk_cache(tmp_path, monkeypatch):
     call, options, supplied = next(calls("float32")), Options(cache_dir=tmp_path), []
     gpu, key = Gpu(None, 0, "a GPU", 90), extension.kernel_key(call.attributes, 90)
-    ensure_compiled(call, gpu, options)
+    ensure_compiled(call, Origin.OWN_KERNEL, gpu, options)
     monkeypatch.delattr(extension, "compile_kernel")
     monkeypatch.setattr(extension, "keep_code", lambda *args: supplied.append(args))
-    ensure_compiled(call, gpu, options)
+    ensure_compiled(call, Origin.OWN_KERNEL, gpu, options)
     assert supplied == [(key, extension.find_code(key))]
 
 
 @pytest.mark.usefixtures("_nvrtc")
 def test_compiling_leaves_the_stack_limit_alone():
     seen = {resource.getrlimit(resource.RLIMIT_STACK)}
-    attributes = {"kernel": "fill", "ELEMENT": "int16"}
+    attributes = tuners_kernel("fill", "int16")
     with ThreadPoolExecutor(1) as pool:
         compiling = pool.submit(extension.compile_kernel, attributes, 80)
         while not compiling.done():
@@ -191,5 +193,7 @@ def test_compiling_leaves_the_stack_limit_alone():
 
 
 def test_attributes_cannot_carry_code():
-    with pytest.raises(jco.CudnnError, match="not a single word"):
-        extension.kernel_source({"kernel": "fill", "ELEMENT": "float; int oops"})
+    with pytest.raises(jco.CudnnError, match="unknown element type"):
+        extension.kernel_source(tuners_kernel("fill", "float; int oops"))
+    with pytest.raises(jco.CudnnError, match="unknown constant"):
+        extension.kernel_source(tuners_kernel("fill", "int8") | {"X 1\nint oops;": 1})

@@ -1,18 +1,18 @@
 """Tensors beyond what 16-bit grids and 32-bit indices reach."""
 
 import functools
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from forcing import in_every_way
 from jax import lax
-from support import assert_close, cuda_text, in_float64_on_cpu, normal, python, run
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+
+from support import assert_close, cuda_text, in_float64_on_cpu, normal, python, run
+from support.forcing import in_every_way
 
 
 def last_sample(layer, *weights):
@@ -105,13 +105,11 @@ def one_sample_exceeds_2_to_the_31_elements(route, side=2**14 + 2):
 def test_huge_tensors(case, route):
     # In a process of its own, which gives its tens of gigabytes back to the other workers.
     program = f"""
-        import sys
-        sys.path.insert(0, sys.argv[1])
-        import {__name__} as tests
+        from ops import test_large_tensors as tests
         tests.{case.__name__}({route!r})
     """
     settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "JAX_CUDNN_OPS_CACHE_DIR": "none"}
-    python(program, Path(__file__).parent, JAX_ENABLE_X64=1, **settings)
+    python(program, JAX_ENABLE_X64=1, **settings)
 
 
 def lowered(layer, *shapes, **options):

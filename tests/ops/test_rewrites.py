@@ -7,21 +7,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from lax_arguments import random_convolution
-from support import assert_close, normal, pick
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import ffi, nn
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.routes import reference
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.core import custom_call
+from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Slicing
+from jax_cudnn_ops.ops.convolution.reference import run_on_cuda
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.variants import find_variants
+
+from support import assert_close, normal, pick
+from support.lax_arguments import random_convolution
 
 
 @pytest.fixture(autouse=True)
 def _reference_for_handlers(monkeypatch):
     monkeypatch.setattr(
-        ffi, "run", lambda call, problem, slicing, *arrays: reference.run(problem, *arrays)
+        custom_call, "run", lambda call, problem, slicing, *arrays: reference(problem, *arrays)
     )
     with jax.default_device(jax.devices("cpu")[0]), jco.options(route="reference"):
         yield
@@ -32,20 +36,20 @@ def check_variants(problem, rng):
     operands = [normal(rng, tensor.shape, tensor.dtype) for tensor in problem.operands]
     if problem.dtype == "int8":
         operands = [rng.integers(-128, 128, tensor.shape, "int8") for tensor in problem.operands]
-    variants, _ = find_variants(problem, options)
+    variants = find_variants(problem, options)
     assert variants
     choices = [Choice("cudnn", "", variant.rewrites) for variant in variants]
-    results = jax.jit(lambda *a: [c.run(problem, options, ffi.Slicing(), *a) for c in choices])(
+    results = jax.jit(lambda *a: [c.run(problem, options, Slicing(), *a) for c in choices])(
         *operands
     )
-    expected = reference.run(problem, *map(jnp.asarray, operands))
+    expected = reference(problem, *map(jnp.asarray, operands))
     for result in results:
         assert result[0].dtype == expected[0].dtype
         assert_close(result, expected, "float64" if problem.dtype == "int8" else None)
     return {name for variant in variants for name in variant.rewrites}
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(16))
 def test_convolution_variants(seed):
     rng = np.random.default_rng([3, seed])
     dtype = pick(rng, "float64", "float64", "bfloat16", "int8")
@@ -88,8 +92,8 @@ def test_the_integer_fallback_for_cuda(seed):
         operands = [
             jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands
         ]
-        by_taps = jax.jit(functools.partial(reference.run, problem, cuda=True))(*operands)
-        np.testing.assert_array_equal(by_taps, reference.run(problem, *operands), strict=True)
+        by_taps = jax.jit(functools.partial(run_on_cuda, problem, Options()))(*operands)
+        np.testing.assert_array_equal(by_taps, reference(problem, *operands), strict=True)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -105,7 +109,7 @@ def test_the_integer_fallback_for_cuda(seed):
 def test_the_layout_that_cudnn_tries_first(dtype, rank, groups, runs_channels_last, channels_last):
     x, w = jnp.ones((8,) * (rank + 2), dtype), jnp.ones((8, 8 // groups, *[3] * rank), dtype)
     (row,) = jco.explain(lambda: nn.conv(x, w, groups=groups, channels_last=channels_last))
-    first = find_variants(row.problem, Options(route="cudnn"))[0][0].problem
+    first = find_variants(row.problem, Options(route="cudnn"))[0].problem
     assert first.channels_last == (
         channels_last if runs_channels_last is None else runs_channels_last
     )

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.test_util import check_grads
-from support import ON_GPU, assert_close, in_float64_on_cpu, normal, run, with_gradients
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.ffi import extension
+
+from support import ON_GPU, assert_close, handlers, in_float64_on_cpu, normal, run, with_gradients
 
 X, W = (2, 4, 7), (6, 2, 3)
 
@@ -45,10 +46,10 @@ def compare(build, *shapes):
 
 def check_second_order(fn, *shapes, **options):
     rng = np.random.default_rng(0)
-    before = extension.execution_count()
-    with jco.options(**options):
+    with handlers() as runs, jco.options(**options):
+        before = runs()
         check_grads(jax.jit(fn), [normal(rng, s) for s in shapes], 2, ("fwd", "rev"), eps=1e-5)
-    return extension.execution_count() > before
+        return runs() > before
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def check_second_order(fn, *shapes, **options):
 )
 def test_convolution_derivatives_to_second_order(shapes, arguments):
     conv = functools.partial(jco.conv_general_dilated, **arguments)
-    assert check_second_order(conv, *shapes, strict=True) == ON_GPU
+    assert check_second_order(conv, *shapes, strict=True)
 
 
 LAYERS = {
@@ -100,7 +101,7 @@ def test_layer_derivatives_to_second_order(name, route):
     by_xla = {("activations", "auto"), ("even_lrn", "auto"), ("adaptive", "cudnn")}
     by_xla |= {("max_pool_indices", "cudnn"), ("max_unpool", "cudnn")}
     ran = check_second_order(*LAYERS[name], route=route, selection="heuristic")
-    assert ran == (ON_GPU and (name, route) not in by_xla)
+    assert ran == ((name, route) not in by_xla)
 
 
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0), (2, 1)])
@@ -195,13 +196,15 @@ def test_debug_nans_names_the_primitive(transform):
         transform(nn.conv)(x, np.array([[[1.0, -1.0]]]))
 
 
-def test_threads_get_the_single_threaded_results():
+def test_threads_get_the_single_threaded_results(handlers):
     def work(number):
         rng = np.random.default_rng(number)
         x, w = normal(rng, (2, 4, 20 + number % 3)), normal(rng, W)
         for _ in range(3):
-            actual = run(lambda x, w: grouped(jco, x, w), x, w)
+            actual = jax.device_get(jax.jit(lambda x, w: grouped(jco, x, w))(x, w))
             assert_close(actual, in_float64_on_cpu(functools.partial(grouped, lax), x, w))
 
+    before = handlers()
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8)))
+    assert handlers() - before == 8 * 3

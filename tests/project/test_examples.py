@@ -1,17 +1,12 @@
-"""The examples, run as a user runs them, and the benchmark's definitions."""
+"""The examples, run as a user runs them."""
 
 import ast
-import dataclasses
 import os
 import re
-from pathlib import Path
 
-import jax
-import pytest
 from skimage import io
-from support import ON_GPU, assert_close, python
 
-ROOT = Path(__file__).parent.parent
+from support import ON_GPU, ROOT, python
 
 
 def example(name, tmp_path, *arguments):
@@ -39,37 +34,3 @@ def test_pretrained_resnet_matches_pytorch(tmp_path):
     weights = os.environ.get("RESNET18_WEIGHTS")
     printed = example("resnet18.py", tmp_path, *(["--weights", weights] if weights else []))
     assert "Egyptian cat" in printed.splitlines()[0]
-
-
-@pytest.mark.parametrize("number", range(50))
-def test_the_benchmarks_three_contenders_compute_the_same(number, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import jax_layers
-    import torch_layers
-    import workloads
-
-    full = workloads.every_workload()[number]
-    spatial = [max(span, 4) + 2 for span in full.span] or [3, 3]
-    sizes = {"channels": 4, "features": 4 * bool(full.features), "groups": min(full.groups, 2)}
-    workload = dataclasses.replace(full, batch=1, spatial=spatial, dtype="float64", **sizes)
-    arguments, expected = (
-        [
-            tensor.numpy()
-            for tensor in torch_layers.as_stored_in_jax(workload, tensors(workload, "cpu"))
-        ]
-        for tensors in (torch_layers.random_arguments, torch_layers.expected_results)
-    )
-    with jax.default_device(jax.devices("cpu")[0]):
-        for layer in (jax_layers.our_layer, jax_layers.lax_layer):
-            assert_close(jax_layers.step_of(layer(workload), workload)(*arguments), expected)
-
-
-def test_a_workloads_floor_follows_its_batch(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    import workloads
-
-    for full in workloads.load_workloads():
-        assert workloads.with_batch(full, full.batch).floor_us == full.floor_us, full.name
-    pool = next(w for w in workloads.every_workload() if w.name == "resnet_max@64")
-    moved_bytes = 2 * 64 * 64 * (112**2 + 56**2) * 2  # Two passes, in bf16.
-    assert pool.floor_us == pytest.approx(moved_bytes / 3e6)

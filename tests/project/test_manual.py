@@ -3,17 +3,16 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import pytest
-from samples import program_of
-from support import python
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.core.options import Options
 
-ROOT = Path(__file__).parent.parent
+from support import ROOT, python
+from support.samples import program_of
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 

@@ -4,21 +4,18 @@ import functools
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import host
 import jax
 import pytest
-from data_parallel import MODES, arguments, census, check_census, loss, step_for
 from jax import P, lax
 from jax.sharding import AxisType
-from support import assert_close, python
 
 import jax_cudnn_ops as jco
 
+from support import assert_close, host, python
+from support.data_parallel import MODES, arguments, census, check_census, loss, step_for
+
 INTERFACES = ("install", "drop-in")
-# As it keeps working when Python starts somewhere else.
-PRELUDE = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
 
 
 @functools.cache
@@ -86,16 +83,15 @@ def test_samples_of_2_to_the_31_elements_are_shared_out_too():
 
 
 def test_two_processes_lower_and_run_one_program(tmp_path):
-    # Each has a stopwatch that favours another engine, and a cache of its own.
-    program = f"""
-        {PRELUDE}
-        import hashlib, json, jax, numpy as np, pytest
-        import data_parallel, fake_gpu, host
+    # Each has timings that favour another engine, and a cache of its own.
+    program = """
+        import hashlib, json, sys, jax, numpy as np, pytest
         import jax_cudnn_ops as jco
 
         number, port = map(int, sys.argv[1:3])
         jco.configure(cache_dir=sys.argv[3])
-        jax.distributed.initialize(f"localhost:{{port}}", 2, number)
+        jax.distributed.initialize(f"localhost:{port}", 2, number)
+        from support import data_parallel, fake_gpu, host  # This starts the back end.
 
         def placed(shardings):
             def place(array, sharding):
@@ -132,12 +128,11 @@ def test_two_processes_lower_and_run_one_program(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("interface", INTERFACES)
 def test_the_gpu_compiler_partitions_the_calls(interface, tmp_path):
-    program = f"""
-        {PRELUDE}
-        import json, jax
-        from data_parallel import MODES, arguments, census, step_for
+    program = """
+        import json, sys, jax
+        from support.data_parallel import MODES, arguments, census, step_for
         jax.config.update("jax_mock_gpu_topology", "1x4x1")
-        counted = {{}}
+        counted = {}
         for mode in MODES:
             with step_for(sys.argv[1], mode, jax.devices()) as (step, shardings):
                 abstract = lambda a, at: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=at)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from jax import P, lax
 from jax.sharding import AxisType, NamedSharding
-from support import NHWC, assert_close, cuda_text, normal
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
+
+from support import NHWC, assert_close, cuda_text, normal
 
 rng = np.random.default_rng(0)
 X, W = normal(rng, (8, 8, 8, 4)), normal(rng, (3, 3, 4, 4))

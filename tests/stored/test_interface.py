@@ -1,4 +1,4 @@
-"""Programs written against the first release keep working. stored/interface.json is its face."""
+"""Programs written against the first release keep working. interface.json records its interface."""
 
 import builtins
 import dataclasses
@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.config import Options
+from jax_cudnn_ops.core.options import Options
 
-RELEASED = json.loads((Path(__file__).parent / "stored" / "interface.json").read_text())
+RELEASED = json.loads((Path(__file__).parent / "interface.json").read_text())
 
 
 @pytest.mark.parametrize("name", RELEASED["functions"])

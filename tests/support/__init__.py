@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import contextlib
 import ctypes
 import importlib.metadata
 import os
@@ -7,14 +8,16 @@ import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops import _extension as extension
 
+ROOT = Path(__file__).parents[2]
 ON_GPU = jax.default_backend() == "gpu"
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 NHWC = ("NHWC", "HWIO", "NHWC")
@@ -34,33 +37,39 @@ def cuda_text(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
-def run(fn, *args, served=True, **options):
-    """Runs `fn` under jit. If `served`, proves that our handlers do the work on CUDA.
+@contextlib.contextmanager
+def handlers():
+    """Our handlers run: on the GPU if there is one, else on the host. Gives their count of runs."""
+    from support import host
 
-    On a GPU they must have run. Elsewhere the CUDA lowering must call them.
-    """
-    with jco.options(strict=served, **options):
-        if served and not ON_GPU:
-            text = cuda_text(fn, *args)
-            assert "custom_call @jax_cudnn_ops_" in text
-            assert "stablehlo.convolution" not in text
-        before = extension.execution_count()
-        result = jax.device_get(jax.jit(fn)(*args))
-    if served and ON_GPU:
-        assert extension.execution_count() > before
+    if ON_GPU:
+        yield extension.execution_count
+    else:
+        with host.handlers():
+            yield lambda: len(host.slices_run)
+
+
+def run(fn, *args, served=True, **options):
+    """Runs `fn` under jit. If `served`, proves that our handlers did the work."""
+    with handlers() as runs, jco.options(strict=served, **options):
+        lowered, before = jax.jit(fn).lower(*args), runs()
+        result = jax.device_get(lowered.compile()(*args))
+    if served:
+        assert runs() > before
+        assert "stablehlo.convolution" not in lowered.as_text()
     return result
 
 
-def installed(handlers, fn, *args, left=0, **options):
+def installed(runs, fn, *args, left=0, **options):
     """Runs `fn` under install(), and proves that handlers ran, unless `left` is None.
 
     XLA then keeps `left` convolutions, and no gradient of a maximum.
     """
     with jco.install(), jco.options(**options):
-        lowered, before = jax.jit(fn).lower(*args), handlers()
+        lowered, before = jax.jit(fn).lower(*args), runs()
         result = jax.device_get(lowered.compile()(*args))
     text = lowered.as_text()
-    assert (handlers() > before) == ("@jax_cudnn_ops_" in text)
+    assert (runs() > before) == ("@jax_cudnn_ops_" in text)
     if left is not None:
         assert "@jax_cudnn_ops_" in text
         assert len(re.findall(r"stablehlo.(convolution|select_and_scatter)", text)) == left
@@ -68,7 +77,8 @@ def installed(handlers, fn, *args, left=0, **options):
 
 
 def in_float64_on_cpu(fn, *args, **compiler_options):
-    with jax.default_device(jax.devices("cpu")[0]):
+    compiler_options |= {"xla_backend_optimization_level": 0}  # Compiling takes the longest.
+    with jax.default_device(jax.devices("cpu")[0]), jco.options(route="reference"):
         wide = jax.tree.map(lambda array: np.asarray(array, "float64"), args)
         return jax.device_get(jax.jit(fn, compiler_options=compiler_options)(*wide))
 
@@ -92,6 +102,12 @@ def assert_close(actual, expected, precision=None):
         np.testing.assert_allclose(got, wanted, rtol=0, atol=tolerance * scale)
 
 
+def assert_call_fits(call, problem):
+    """The handler accepts the call, and expects the problem's buffers."""
+    sides = problem.operands, problem.results
+    assert extension.buffers_of(*call) == tuple([(t.dtype, t.size) for t in side] for side in sides)
+
+
 def load_nvrtc():
     """Loads pip's copy, as JAX does where it starts a GPU."""
     files = importlib.metadata.files("nvidia-cuda-nvrtc")
@@ -102,6 +118,8 @@ def load_nvrtc():
 def python(program, *arguments, **environment):
     """Runs a program in a new process, which must succeed, and returns what it prints."""
     command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+    paths = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join(paths)
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr[-4000:]

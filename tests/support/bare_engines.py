@@ -6,14 +6,15 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from convolution_classes import KINDS, layer
-from support import FLOATS, in_float64_on_cpu, pick
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.gpu import local_gpu
-from jax_cudnn_ops.routes import reference
-from jax_cudnn_ops.routes.cudnn_convolution import ROUTE
+from jax_cudnn_ops.core.gpu import local_gpu
+from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.ops.convolution.cudnn import ROUTE
 from jax_cudnn_ops.tuning.faults import Faults, try_plan
+
+from support import FLOATS, in_float64_on_cpu, pick
+from support.convolution_classes import KINDS, layer
 
 OPTIONS = Options(selection="exhaustive", workspace_limit=2**25)
 NAN = 0xFF  # As every byte of a float of any width.
@@ -44,7 +45,7 @@ def random_problem(rng):
 
 def exact_result(problem, operands):
     wide = dataclasses.replace(problem, dtype="float64", result_dtype="float64")
-    result = in_float64_on_cpu(lambda *arrays: reference.run(wide, *arrays)[0], *operands)
+    result = in_float64_on_cpu(lambda *arrays: reference(wide, *arrays)[0], *operands)
     with np.errstate(over="ignore"):
         return result.astype(jnp.dtype(problem.dtype)).astype("float64")
 
@@ -52,13 +53,14 @@ def exact_result(problem, operands):
 def plans(problem, rng, most_compiled=2, options=OPTIONS, all_knobs=False):
     """Settings and a plan for each engine that builds, with one or all of its proposed knobs."""
     by_engine = {}
-    for settings in ROUTE.candidates(problem, options, local_gpu()):
-        by_engine.setdefault(settings["engine"], []).append(settings)
+    for candidate in ROUTE.candidates(problem, options, local_gpu()):
+        by_engine.setdefault(candidate.code, []).append(candidate)
     chosen = (choices if all_knobs else [pick(rng, *choices)] for choices in by_engine.values())
-    for settings in itertools.chain.from_iterable(chosen):
+    for candidate in itertools.chain.from_iterable(chosen):
+        settings = candidate.settings
         if settings["compiles"] > most_compiled:
             continue
-        if plan := try_plan(ROUTE, problem, settings, local_gpu(), options, Faults()):
+        if plan := try_plan(problem, candidate, local_gpu(), options, Faults()):
             most_compiled -= settings["compiles"]
             yield settings, plan
 

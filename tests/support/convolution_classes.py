@@ -3,9 +3,10 @@
 import dataclasses
 
 import numpy as np
-from support import pick
 
-from jax_cudnn_ops.problem import Convolution
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+
+from support import pick
 
 HALVES = ("bfloat16", "float16")
 KINDS = list(Convolution.ROLES)

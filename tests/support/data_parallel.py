@@ -15,7 +15,7 @@ from jax_cudnn_ops import nn
 
 NHWC = ("NHWC", "HWIO", "NHWC")
 BATCH = 8
-# A stem that is folded and mended, a depthwise layer, and a transposed one.
+# A stem that is folded and repaired, a depthwise layer, and a transposed one.
 KERNELS = ((3, 3, 3, 8), (3, 3, 1, 8), (2, 2, 8, 8))
 MODES = ("auto", "explicit", "shard_map", "auto fsdp", "explicit fsdp")
 

@@ -4,9 +4,11 @@ import contextlib
 
 import jax.numpy as jnp
 import numpy as np
-from support import assert_close, pick, run, with_gradients
 
 import jax_cudnn_ops as jco
+
+from support import assert_close, pick, run, with_gradients
+from support.forcing import at_random
 
 # A result is rounded, and so may be a partial sum that a rewrite or an epilogue adds up.
 ROUNDINGS = 2
@@ -70,9 +72,10 @@ def run_as_served(case, fn, *args, **options):
     return run(fn, *args, served=served, **options)
 
 
-def check(case, options):
+def check(case, options, rng):
     step = with_gradients(case.ours)
-    actual = run_as_served(case, step, case.cotangent, *case.arrays, **options)
+    with at_random(rng):
+        actual = run_as_served(case, step, case.cotangent, *case.arrays, **options)
     assert_within_bounds(case, actual, options.get("allow_inexact", False))
     if case.with_indices:
         ours, expected = case.with_indices

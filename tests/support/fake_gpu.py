@@ -1,4 +1,4 @@
-"""A stand-in for cuDNN and the stopwatch, so that the tuner's decisions can be tested anywhere."""
+"""A stand-in for cuDNN and timing, so that the tuner's decisions can be tested anywhere."""
 
 import dataclasses
 import math
@@ -8,9 +8,9 @@ from concurrent.futures import Future
 import jax
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.tuning import heat, heuristic, selection
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.tuning import heuristic, selection, timing
 
 
 @dataclasses.dataclass
@@ -36,10 +36,10 @@ class FakeGpu:
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
         monkeypatch.setattr(selection, "free_bytes", lambda gpu: 2**20)
-        monkeypatch.setattr(selection, "ensure_compiled", lambda call, gpu, options: None)
-        for module in (heat, heuristic):
+        monkeypatch.setattr(selection, "ensure_compiled", lambda *_: None)
+        for module in (timing, heuristic):
             monkeypatch.setattr(module, "Bench", self._bench)
-        monkeypatch.setattr(heat, "start_compiling", self._compile)
+        monkeypatch.setattr(timing, "start_compiling", self._compile)
 
     def _compile(self, call, gpu):
         self.compiled.append(call)

@@ -1,22 +1,20 @@
 """Forces a problem down a route that the tuner might not choose."""
 
-import contextlib
 import itertools
 from unittest import mock
 
-import host
 import jax
 import numpy as np
-from support import ON_GPU, pick
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.gpu import Gpu, local_gpu
-from jax_cudnn_ops.primitives import core
-from jax_cudnn_ops.routes import left_to_xla, mending
+from jax_cudnn_ops import primitive
+from jax_cudnn_ops.core.gpu import Gpu, local_gpu
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.tuning import selection
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.faults import Faults, try_plan
 from jax_cudnn_ops.tuning.variants import find_variants
+
+from support import handlers, pick
 
 # It offers the most tilings.
 OPTIONS = Options(selection="exhaustive", cache_dir=None)
@@ -26,42 +24,57 @@ SOME_GPU = Gpu(None, 0, "", 90)
 def ways_of(problem):
     """By a route's name and a rewrite's, or None: the route, and the shortest variant for both."""
     ways = {}
-    for variant in sorted(find_variants(problem, OPTIONS)[0], key=lambda v: len(v.rewrites)):
+    for variant in sorted(find_variants(problem, OPTIONS), key=lambda v: len(v.rewrites)):
         for route, rewrite in itertools.product(variant.routes, (None, *variant.rewrites)):
             ways.setdefault((route.name, rewrite), (route, variant))
     return ways
 
 
 def every_candidate(problem, gpu):
-    """Each call that the problem could come to, beside what that call computes."""
-    if left_to_xla(problem, OPTIONS):
+    """Each call that the problem could come to, beside the problem if a route runs it."""
+    if selection.left_to_xla(problem, OPTIONS):
         return
-    for variant in find_variants(problem, OPTIONS)[0]:
+    for variant in find_variants(problem, OPTIONS):
         for route in variant.routes:
-            final = variant.problem
-            for settings in route.candidates(
-                final, OPTIONS, gpu if route.name != "cudnn" else None
-            ):
-                yield final, route.call(final, OPTIONS, settings)
-            repairs = [*variant.mendings, route.adds_zeros and mending.mending_of(final)]
-            yield from ((repair, mending.call_for(repair)) for repair in repairs if repair)
+            final, is_ours = variant.problem, route.name != "cudnn"
+            for candidate in route.candidates(final, OPTIONS, gpu if is_ours else None):
+                yield final, candidate.call(final, OPTIONS)
+            if postprocess := route.postprocess(final):
+                yield None, postprocess.call
+        yield from ((None, postprocess.call) for postprocess in variant.postprocesses)
 
 
-def forced_choice(route, variant, rng):
+def forced_choice(route, variant, rng, options=OPTIONS):
     """One of the route's candidates for the variant, or None if it has none here."""
     problem, gpu = variant.problem, local_gpu()
     if route.name != "cudnn":
-        offered = route.candidates(problem, OPTIONS, SOME_GPU)
+        offered = route.propose(problem, options, SOME_GPU)
         settings = pick(rng, *offered) if offered else None
     elif gpu is None:
-        settings = {} if host.can_run(route.call(problem, OPTIONS, {})) else None
+        settings = None if problem.dtype == "int8" else {}
     else:
         offered = route.candidates(problem, Options(), gpu)
-        plans = ((s, try_plan(route, problem, s, gpu, OPTIONS, Faults())) for s in offered)
+        plans = ((c.settings, try_plan(problem, c, gpu, options, Faults())) for c in offered)
         settings = next(({**s, "workspace": p.workspace_bytes} for s, p in plans if p), None)
     if settings is None:
         return None
     return Choice(route.name, "forced", variant.rewrites, {"workspace": 0, **settings})
+
+
+def at_random(rng):
+    """Where nothing can be timed, takes any route, rewrite and candidate in place of the first."""
+
+    def choose(variants, options):
+        ways = [(route, variant) for variant in variants for route in variant.routes]
+        # Without this, the many ways to cuDNN would crowd out the few to our kernels.
+        favoured = pick(rng, *sorted({route.name for route, _ in ways}))
+        order = sorted(rng.permutation(len(ways)), key=lambda i: ways[i][0].name != favoured)
+        choices = filter(None, (forced_choice(*ways[i], rng, options) for i in order))
+        return next(
+            (c for c in choices if c.settings["workspace"] <= options.workspace_limit), None
+        )
+
+    return mock.patch.object(selection, "ahead_of_time", choose)
 
 
 def in_every_way(fn, *args):
@@ -72,18 +85,13 @@ def in_every_way(fn, *args):
     rng, choices, results = np.random.default_rng(0), {}, []
 
     def choose(problem, options, slicing):
-        problem = slicing.one_slice(problem)
+        problem = problem.one_slice(slicing)
         if problem not in choices:
             ways = {(r.name, v.rewrites): (r, v) for r, v in ways_of(problem).values()}
             choices[problem] = [c for way in ways.values() if (c := forced_choice(*way, rng))]
         return choices[problem][len(results) % len(choices[problem])]
 
-    def handler_runs():
-        return extension.execution_count() + len(host.slices_run)
-
-    with mock.patch.object(core, "choose", choose), contextlib.ExitStack() as stack:
-        if not ON_GPU:
-            stack.enter_context(host.handlers())
+    with mock.patch.object(primitive, "choose", choose), handlers() as handler_runs:
         while not results or len(results) < max(map(len, choices.values())):
             before = handler_runs()
             results.append(jax.device_get(jax.jit(lambda *arrays: fn(*arrays))(*args)))

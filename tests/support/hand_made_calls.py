@@ -8,19 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import ffi, nn
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.gpu import Gpu
-from jax_cudnn_ops.routes import (
-    cudnn_convolution,
-    cudnn_pooling,
-    cudnn_same_shape,
-    kernel_banded,
-    kernel_convolution,
-    kernel_pooling,
-    kernel_softmax,
-    mending,
-)
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.core.custom_call import target_name
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import operation_of
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.ops.convolution.nan_repair import NanRepair, nan_repair
 
 X, W = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((2, 4, 16, 16), (4, 1, 7, 7)))
 WIDE_X = jax.ShapeDtypeStruct(X.shape, "float32")
@@ -40,25 +33,25 @@ def sound_calls():
     average = problem_of(lambda x: nn.avg_pool(x, 2), WIDE_X)
     softmax = problem_of(lambda x: nn.softmax(x, 1), WIDE_X)
     served = {
-        "convolution": (cudnn_convolution, forward),
-        "cudnn pooling": (cudnn_pooling, average),
-        "cudnn softmax": (cudnn_same_shape, softmax),
-        "lrn": (cudnn_same_shape, problem_of(lambda x: nn.local_response_norm(x, 3), WIDE_X)),
-        "activation": (cudnn_same_shape, problem_of(nn.tanh, WIDE_X, kind="gradient")),
-        "pooling": (kernel_pooling, problem_of(lambda x: nn.max_pool(x, 2), X, kind="argmax")),
-        "softmax": (kernel_softmax, softmax),
-        "direct": (kernel_convolution, forward),
-        "direct_gradient": (kernel_convolution, gradient),
-        "banded": (kernel_banded, forward),
-        "banded_gradient": (kernel_banded, gradient),
+        "convolution": ("cudnn", forward),
+        "cudnn pooling": ("cudnn", average),
+        "cudnn softmax": ("cudnn", softmax),
+        "lrn": ("cudnn", problem_of(lambda x: nn.local_response_norm(x, 3), WIDE_X)),
+        "activation": ("cudnn", problem_of(nn.tanh, WIDE_X, kind="gradient")),
+        "pooling": ("kernel", problem_of(lambda x: nn.max_pool(x, 2), X, kind="argmax")),
+        "softmax": ("kernel", softmax),
+        "direct": ("kernel", forward),
+        "direct_gradient": ("kernel", gradient),
+        "banded": ("banded", forward),
+        "banded_gradient": ("banded", gradient),
     }
     calls = {}
-    for name, (module, problem) in served.items():
-        gpu = None if module is cudnn_convolution else Gpu(None, 0, "", 90)
-        settings = {"workspace": 0, **module.ROUTE.candidates(problem, Options(), gpu)[0]}
-        calls[name] = problem, module.ROUTE.call(problem, Options(), settings)
-    repair = mending.mending_of(forward)
-    return calls | {"mend": (repair, mending.call_for(repair))}
+    for name, (route_name, problem) in served.items():
+        gpu = None if name == "convolution" else Gpu(None, 0, "", 90)
+        route = operation_of(problem).route(route_name)
+        settings = {"workspace": 0, **route.propose(problem, Options(), gpu)[0]}
+        calls[name] = problem, route.call(problem, Options(), settings)
+    return calls | {"mend": (NanRepair(**vars(forward)), nan_repair(forward).call)}
 
 
 def _changed(buffers, at, rows=lambda n: n, columns=lambda n: n, dtype=None):
@@ -100,7 +93,7 @@ def outcome(name, spoil=lambda operands, results: None, **attributes):
         if value is not None
     }
     shapes = [jax.ShapeDtypeStruct(*result) for result in results]
-    custom_call = functools.partial(jax.ffi.ffi_call(ffi.target_name(call.family), shapes), **typed)
+    custom_call = functools.partial(jax.ffi.ffi_call(target_name(call.family), shapes), **typed)
     try:
         jax.block_until_ready(jax.jit(custom_call)(*(jnp.ones(*buffer) for buffer in operands)))
     except jax.errors.JaxRuntimeError as error:

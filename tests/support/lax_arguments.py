@@ -2,6 +2,7 @@
 
 import numpy as np
 from jax import lax
+
 from support import pick
 
 

@@ -8,11 +8,15 @@ import functools
 import re
 from pathlib import Path
 
-import host
 import jax
 from jax.interpreters import mlir
 
-from jax_cudnn_ops import ffi, gpu, report
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core import gpu
+from jax_cudnn_ops.core.custom_call import target_name
+from jax_cudnn_ops.diagnostics import explain
+
+from support import host, native
 
 LIBRARIES = {"libcuda.so.1": "cu", "libcudnn.so.9": "cudnn", "libnvrtc.so.13": "nvrtc"}
 ENGINES = 3
@@ -40,7 +44,9 @@ def _get_attribute(_, name, kind, most, count, values):
 
 def _device_attribute(value, attribute, *_):
     major, minor = divmod(settings["architecture"], 10)
-    _put(value, major if attribute & 0xFF == 75 else minor, ctypes.c_int)
+    # From cuda.h: the capability, multiprocessors, clocks, bus width and shared memory.
+    values = {75: major, 76: minor, 16: 132, 13: 1_980_000, 36: 2_619_000, 37: 5120, 97: 227 << 10}
+    _put(value, values[attribute & 0xFF], ctypes.c_int)
 
 
 _EFFECTS = {
@@ -74,28 +80,28 @@ def _answer(name, *arguments):
 
 def load():
     """Puts the mocks in the libraries' place, and has the CPU lower and run calls as CUDA does."""
-    binary = Path(ffi.extension.__file__).read_bytes().decode("latin-1")
+    binary = Path(extension.__file__).read_bytes().decode("latin-1")
     words = "long a, long b, long c, long d, long e, long f"
     for soname, prefix in LIBRARIES.items():
         names = sorted(set(re.findall(rf"({prefix}[A-Z]\w+)\0", binary, re.ASCII)))
         stubs = (f'long {n}({words}) {{ return answer("{n}", a, b, c, d, e, f); }}' for n in names)
         source = f'extern "C" {{ long (*answer)(const char*, {words}); {"".join(stubs)} }}'
-        host.set_pointer(host.library(source, f"-Wl,-soname,{soname}"), "answer", _answer)
+        native.set_pointer(native.library(source, f"-Wl,-soname,{soname}"), "answer", _answer)
 
-    shim = host.library_of_file("mock_stages.cc")
+    shim = native.handler_library(Path(__file__).with_name("mock_stages.cc"))
     unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     cpu = jax.devices("cpu")[0]
-    jax.ffi.register_ffi_type("state", ffi.extension.state_type())
-    for family, stages in ffi.extension.handlers().items():
+    jax.ffi.register_ffi_type("state", extension.state_type())
+    for family, stages in extension.handlers().items():
         for stage in ("initialize", "execute"):
-            host.set_pointer(shim, stage, unwrap(stages[stage], None))
+            native.set_pointer(shim, stage, unwrap(stages[stage], None))
         ours = {"instantiate": stages["instantiate"], "execute": jax.ffi.pycapsule(shim.handler)}
-        jax.ffi.register_ffi_target(ffi.target_name(family), ours)
-    host.set_pointer(shim, "answer", _answer)
+        jax.ffi.register_ffi_target(target_name(family), ours)
+    native.set_pointer(shim, "answer", _answer)
     mlir._platform_specific_lowerings["cpu"].update(host.rules_for_cuda())
-    report._platform_of = lambda devices: "gpu"
+    explain._platform_of = lambda devices: "gpu"
     gpu._find = functools.cache(
         lambda: gpu._start_cudnn(gpu.Gpu(cpu, 0, "Mock GPU", settings["architecture"]))
     )

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from jax import lax
-from lax_arguments import random_convolution, random_pool, random_transposed_convolution
-from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.equations.takeover import takeover_of
+from jax_cudnn_ops.adoption.equations import replacement_for
+
+from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
+from support.lax_arguments import random_convolution, random_pool, random_transposed_convolution
 
 torch.set_num_threads(1)
 BOTH = ("auto", "cudnn")
@@ -394,11 +395,11 @@ def case_for_install(rng):
     while True:
         case = draw(rng)
         traced = jax.make_jaxpr(with_gradients(case.ours))(case.cotangent, *case.arrays)
-        takeovers = [
-            takeover_of(e.primitive.name, *map(avals, (e.invars, e.outvars)), e.params)
+        replacements = [
+            replacement_for(e.primitive.name, *map(avals, (e.invars, e.outvars)), e.params)
             for e in traced.eqns
         ]
-        sums = [t for t in takeovers if t and t.problem.op != "max_pool"]
+        sums = [t for t in replacements if t and t.problem.op != "max_pool"]
         if sums and not any(t.left or t.problem.is_empty for t in sums):
             return case
 

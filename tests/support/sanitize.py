@@ -17,15 +17,17 @@ from concurrent.futures import wait
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 
 import numpy as np
-from convolution_classes import KINDS, any_direct, large_windows
-from forcing import SOME_GPU, every_candidate
-from hand_made_calls import sound_calls
-from random_problems import FAMILIES, problems_in, random_case
-from support import load_nvrtc, pick
 
-from jax_cudnn_ops.ffi import Call, extension
-from jax_cudnn_ops.gpu import Gpu
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import Call
+from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.tuning.compiled_code import start_compiling
+
+from support import load_nvrtc, pick
+from support.convolution_classes import KINDS, any_direct, large_windows
+from support.forcing import SOME_GPU, every_candidate
+from support.hand_made_calls import sound_calls
+from support.random_problems import FAMILIES, problems_in, random_case
 
 # Each tool's planted fault, what it says of that, and what it says of a clean run.
 TOOLS = {
@@ -37,7 +39,8 @@ RACE = b"""
 .version 7.0
 .target sm_75
 .address_size 64
-.visible .entry fill(.param .u64 data, .param .u64 count, .param .u64 seed, .param .u64 bound) {
+.visible .entry fill(.param .u64 data, .param .u64 count, .param .u64 seed,
+                     .param .u64 least, .param .u64 most, .param .u64 exponent) {
   .shared .align 4 .b32 word;
   .reg .b32 value;
   .reg .b64 address;
@@ -71,7 +74,7 @@ class Device:
         sizes = [*call.attributes["slice_bytes"], call.attributes.get("workspace") or 1]
         buffers = [ctypes.c_uint64() for _ in sizes]
         for place, (buffer, size) in enumerate(zip(buffers, map(ctypes.c_size_t, sizes))):
-            # Given nothing but NaN, mending computes every element.
+            # Given nothing but NaN, the repair computes every element.
             value = NAN if (call.attributes["kernel"], place) == ("mend", 3) else FINITE
             self._call("cuMemAlloc_v2", ctypes.byref(buffer), size)
             self._call("cuMemsetD8_v2", buffer, value, size)
@@ -82,9 +85,9 @@ class Device:
             self._call("cuMemFree_v2", buffer)
 
 
-def tuners_kernel(name, sizes, *scalars):
-    launch = {"threads": 256, "slice_bytes": sizes, "scalars": list(scalars)}
-    return Call("kernel", {"kernel": name, "ELEMENT": "float32", **launch})
+def tuners_kernel(name, sizes, count):
+    data = {"count": count, "range": [0, 1], "exponent": 0, "seed": 0, "slice_bytes": sizes}
+    return Call("kernel", {"kernel": name, "ELEMENT": "float32", **data})
 
 
 def problems(seeds, rng):
@@ -98,7 +101,7 @@ def problems(seeds, rng):
 
 def own_calls(seeds):
     """For each random problem, one candidate of each kernel that could come to run it."""
-    yield tuners_kernel("fill", [4000], 1000, 0, 1)
+    yield tuners_kernel("fill", [4000], 1000)
     yield tuners_kernel("compare", [4000, 4000, 16], 1000)
     yield from (call for _, call in sound_calls().values() if call.family == "kernel")
     rng = np.random.default_rng(13)
@@ -115,9 +118,9 @@ def launch(what, seeds):
     device = Device()
     calls = list(own_calls(seeds)) if what == "kernels" else []
     if what == "overrun":
-        calls = [tuners_kernel("fill", [4000], 1001, 0, 1)]
+        calls = [tuners_kernel("fill", [4000], 1001)]
     elif what == "race":
-        calls = [tuners_kernel("fill", [4000], 1000, 0, 1)]
+        calls = [tuners_kernel("fill", [4000], 1000)]
         extension.keep_code(
             extension.kernel_key(calls[0].attributes, device.gpu.architecture), RACE
         )
@@ -129,7 +132,7 @@ def launch(what, seeds):
 
 
 def sanitized(tool, what, seeds):
-    command = ["compute-sanitizer", "--tool", tool, sys.executable, __file__]
+    command = ["compute-sanitizer", "--tool", tool, sys.executable, "-m", "support.sanitize"]
     command += ["--launch", what, "--seeds", str(seeds)]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 

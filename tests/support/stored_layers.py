@@ -12,6 +12,8 @@ from jax import lax
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 
+from support import assert_close, in_float64_on_cpu
+
 
 class Layer(NamedTuple):
     function: Callable
@@ -32,6 +34,10 @@ class Layer(NamedTuple):
                 return (self.function(*arrays),)
             value, pullback = jax.vjp(self.function, *arrays)
             return (value, *pullback(cotangent))
+
+    def assert_right(self, actual):
+        expected = in_float64_on_cpu(self._replace(route="reference").step, *self.arguments())
+        assert_close(actual, expected, "float64" if self.dtype == "int8" else None)
 
 
 def conv(**arguments):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from jax_cudnn_ops import store as store_module
-from jax_cudnn_ops.store import Store
+from jax_cudnn_ops.tuning import store as store_module
+from jax_cudnn_ops.tuning.store import Store
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -2,25 +2,21 @@
 
 import dataclasses
 import re
-import shutil
 import weakref
-from pathlib import Path
 
 import jax
 import pytest
-from fake_gpu import Engine, FakeGpu
-from support import cuda_text
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops import gpu, nn
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops import nn
 from jax_cudnn_ops.__main__ import main
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import extension
-from jax_cudnn_ops.problem import Convolution
-from jax_cudnn_ops.routes.rewrites import REWRITES
-from jax_cudnn_ops.store import Store
-from jax_cudnn_ops.tuning import cache, heat
-from jax_cudnn_ops.tuning.variants import find_variants
+from jax_cudnn_ops.core import gpu
+from jax_cudnn_ops.tuning import cache, timing
+from jax_cudnn_ops.tuning.store import Store
+
+from support import cuda_text
+from support.fake_gpu import Engine, FakeGpu
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -60,7 +56,7 @@ def test_heuristic_choices_time_nothing_and_ignore_tuned_ones(fake, options):
     assert not fake.timed
 
 
-def test_distributed_jobs_do_not_trust_their_stopwatches(fake, monkeypatch):
+def test_distributed_jobs_do_not_trust_their_timings(fake, monkeypatch):
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
     assert engine() == 0
 
@@ -96,7 +92,7 @@ def test_a_flawed_engine_is_skipped_and_reported(fake, flaw, fault, level, caplo
     assert f"engine 1 {fault} on conv bfloat16 2x64x8x8" in caplog.text
 
 
-def test_a_wrong_witness_is_reported_too(fake, caplog):
+def test_a_wrong_peer_is_reported_too(fake, caplog):
     fake.engines[2].answer = "wrong"
     assert engine((2, 8, 8, 64), features=64) == 1
     assert "engine 2 gave a wrong answer" in caplog.text
@@ -130,7 +126,7 @@ def test_the_heuristic_choice_checks_an_engine_that_compiles(
     assert re.findall(r"jax_cudnn_ops: (.*) on conv", caplog.text) == reports
 
 
-def test_engines_that_compile_are_no_witnesses_for_the_heuristic_choice(fake):
+def test_engines_that_compile_do_not_check_the_heuristic_choice(fake):
     fake.engines = [*[Engine(10, answer="wrong", compiles=True)] * 2, Engine(20)]
     assert engine(selection="heuristic") == 2
 
@@ -172,7 +168,7 @@ def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
     assert [batch for number, batch in fake.timed if number == 2] == [4]
 
 
-def test_a_hopeless_engine_is_still_a_witness_when_there_is_no_other(fake):
+def test_a_hopeless_engine_still_checks_the_winner_when_there_is_no_other(fake):
     fake.engines = [Engine(100, answer="wrong"), Engine(1e6)]
     assert engine((64, 64, 64, 64)) is None
 
@@ -309,38 +305,6 @@ def test_a_choice_whose_engine_has_been_blocked_is_made_again(fake, empty_cache)
     assert engine() == 1
 
 
-def test_a_format_1_cache_opens(fake, empty_cache):
-    shutil.copytree(Path(__file__).parent / "stored" / "cache", empty_cache)
-    stored = {k["label"]: choice for k, choice in cache.stored_choices() if k["gpu"] == "Fake GPU"}
-    assert set(stored) == {
-        f"conv bfloat16 2x{n}x8x8 -> 2x{n}x6x6 window=3x3 channels_last" for n in (8, 64)
-    }
-    for choice in stored.values():
-        assert (choice.route, choice.settings["engine"], choice.time_us) == ("cudnn", 1, 10)
-
-    # A choice stands, unless a later release has new candidates for its problem.
-    fake.engines[2].time_us = 1
-    assert [engine((2, 8, 8, 64), features=64), engine()] == [1, 2]
-    assert jco.cache_info()[:3] == (0, 1, 1)
-
-
-@pytest.mark.parametrize("kind", Convolution.ROLES)
-def test_the_first_releases_rewrites_still_combine(kind):
-    # It could store any of these that applied, in this order.
-    names = ["unfused", "trimmed", "as_forward", "in_float32", "evenly_padded", "other_layout"]
-    x, w = (jax.ShapeDtypeStruct((8, 8, n, n), "bfloat16") for n in (9, 3))
-    with jco.options(route="reference"):
-        (row,) = jco.explain(lambda x, w: nn.conv(x, w, padding=[(0, 1), (1, 4)]), x, w)
-    problem = dataclasses.replace(row.problem, kind=kind, bias=kind == "forward")
-    chains = {(): problem}
-    for name in names:
-        steps = {chain: REWRITES[name](rewritten) for chain, rewritten in chains.items()}
-        chains |= {(*chain, name): step.problem for chain, step in steps.items() if step}
-    stored = {chain for chain in chains if "trimmed" in chain}  # cuDNN takes no other.
-    assert len(stored) >= 8
-    assert stored <= {variant.rewrites for variant in find_variants(problem, Options())[0]}
-
-
 def test_compiling_does_not_use_up_the_other_engines_time(fake, monkeypatch):
     def plan(ordinal, family, attributes):
         clock[0] += 5 * attributes["compiles"]
@@ -417,7 +381,7 @@ def test_only_one_bench_holds_memory_at_a_time(fake, monkeypatch):
             benches.append(weakref.ref(self))
             vars(self).update(vars(fake._bench(problem, gpu)))
 
-    monkeypatch.setattr(heat, "Bench", Bench)
+    monkeypatch.setattr(timing, "Bench", Bench)
     engine(route="cudnn", selection="exhaustive")
     assert len(held) > 1
     assert set(held) == {0}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jax_cudnn_ops.ffi import extension
+from jax_cudnn_ops import _extension as extension
 
 WGRAD, LAST = {"kind": "kernel_gradient"}, {"channels_last": 1}
 COMPILED = LAST | {"compiles": 1}

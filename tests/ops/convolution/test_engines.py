@@ -1,4 +1,4 @@
-"""Each engine that we admit must be right by itself: the heuristic choice has no witness."""
+"""Each engine that we admit must be right by itself: the heuristic choice is not cross-checked."""
 
 import dataclasses
 import functools
@@ -8,13 +8,14 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from bare_engines import exact_result, launch, plans, random_problem
 from jax import lax
-from support import ON_GPU, assert_close, in_float64_on_cpu, normal, pick, run, with_gradients
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.problem import Convolution
+from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.tuning import selection
+
+from support import ON_GPU, assert_close, in_float64_on_cpu, normal, pick, run, with_gradients
+from support.bare_engines import exact_result, launch, plans, random_problem
 
 # The square of each overflows its type.
 HUGE = {"float16": 3e4, "bfloat16": 1e30, "float32": 1e30, "float64": 1e300}

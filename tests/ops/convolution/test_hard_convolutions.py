@@ -10,9 +10,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from bare_engines import plans
-from forcing import in_every_way
 from jax import lax
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn, primitive
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.tuning.choice import Choice
+
 from support import (
     FLOATS,
     NHWC,
@@ -23,12 +27,8 @@ from support import (
     run,
     with_gradients,
 )
-
-import jax_cudnn_ops as jco
-from jax_cudnn_ops import nn
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.primitives import core
-from jax_cudnn_ops.tuning.choice import Choice
+from support.bare_engines import plans
+from support.forcing import in_every_way
 
 # "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])
@@ -171,7 +171,7 @@ def with_each_engine(monkeypatch, layer, *arrays):
     problem, options = jco.explain(layer, *arrays)[0].problem, Options(selection="exhaustive")
     for settings, plan in plans(problem, np.random.default_rng(0), math.inf, options):
         choice = Choice("cudnn", "", (), {**settings, "workspace": plan.workspace_bytes})
-        monkeypatch.setattr(core, "choose", lambda *_, choice=choice: choice)
+        monkeypatch.setattr(primitive, "choose", lambda *_, choice=choice: choice)
         yield settings["engine"]
 
 
@@ -206,6 +206,7 @@ def test_no_engine_hides_a_float16_overflow(rank, channels_last, monkeypatch):
     assert [engine for engine in kept if not kept[engine]] == []
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("selection", ["autotune", "heuristic"])
 @pytest.mark.parametrize(
     ("window", "stride", "dilation", "padding"),

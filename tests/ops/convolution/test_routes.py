@@ -3,20 +3,20 @@
 import dataclasses
 import functools
 
-import host
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from convolution_classes import CLASSES, HALVES, KINDS, any_direct, layer
-from forcing import OPTIONS, forced_choice, ways_of
-from support import ON_GPU, assert_close, normal, pick
 
-from jax_cudnn_ops.config import Options
-from jax_cudnn_ops.ffi import Slicing
-from jax_cudnn_ops.routes import reference
-from jax_cudnn_ops.routes.rewrites import REWRITES
+from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import Slicing
+from jax_cudnn_ops.ops.convolution import OPERATION
 from jax_cudnn_ops.tuning.variants import find_variants
+
+from support import ON_GPU, assert_close, host, normal, pick
+from support.convolution_classes import CLASSES, HALVES, KINDS, any_direct, layer
+from support.forcing import OPTIONS, forced_choice, ways_of
 
 # Compiling for the host is slow.
 SEEDS = 3 if ON_GPU else 1
@@ -24,7 +24,7 @@ SEEDS = 3 if ON_GPU else 1
 
 def forced(route_name, rewrite, problem, slicing, rng):
     """The function that computes `problem` by that route, with one of its candidates."""
-    choice = forced_choice(*ways_of(slicing.one_slice(problem))[route_name, rewrite], rng)
+    choice = forced_choice(*ways_of(problem.one_slice(slicing))[route_name, rewrite], rng)
     return functools.partial(choice.run, problem, OPTIONS, slicing)
 
 
@@ -34,7 +34,7 @@ def exact_result(problem, source, other):
     source, other = source.astype(float), jnp.asarray(other, "float64")
 
     def convolve(values):
-        return np.asarray(reference.run(wide, jnp.asarray(values, "float64"), other)[0])
+        return np.asarray(reference(wide, jnp.asarray(values, "float64"), other)[0])
 
     result = convolve(np.where(np.isfinite(source), source, 0))
     if np.isfinite(source).all():
@@ -60,9 +60,9 @@ def check(route, rewrite, problem, rng, spoil=lambda source: None):
 
 
 def test_every_rewrite_of_a_float_convolution_is_forced_here():
-    # test_rewrites.py has these four; the banded input gradient takes `as_forward` here too.
-    elsewhere = {"unfused", "in_floats", "mirrored", "as_forward"}
-    assert {rewrite for _, rewrite in CLASSES} - {None} == set(REWRITES) - elsewhere
+    # test_rewrites.py has these three; the banded input gradient takes `as_forward` here too.
+    elsewhere = {"unfused", "in_floats", "as_forward"}
+    assert {rewrite for _, rewrite in CLASSES} - {None} == set(OPERATION.rewrites) - elsewhere
 
 
 @pytest.mark.parametrize("seed", range(2 * SEEDS))
@@ -148,8 +148,8 @@ def test_the_direct_kernel_takes_padding_beyond_32_bit_offsets():
 def test_a_kernel_gradient_stays_within_the_workspace_limit():
     problem = layer(np.random.default_rng(0), 8, 1, 1, (3, 3), kind="kernel_gradient", batch=4096)
     options = Options(workspace_limit=1000)
-    variant = find_variants(problem, options)[0][0]
-    sizes = [s["workspace"] for s in variant.routes[0].candidates(variant.problem, options, None)]
+    variant = find_variants(problem, options)[0]
+    sizes = [s["workspace"] for s in variant.routes[0].propose(variant.problem, options, None)]
     assert 0 < min(sizes) <= max(sizes) <= 1000
 
 
@@ -167,5 +167,5 @@ def test_a_kernel_gradient_stays_within_the_workspace_limit():
 )
 def test_what_is_taken_where_nothing_is_timed(geometry, dtype, expected):
     problem = layer(np.random.default_rng(0), *geometry, dtypes=[dtype], channels_last=True)
-    first = find_variants(problem, Options())[0][0]
+    first = find_variants(problem, Options())[0]
     assert (first.routes[0].name, *first.rewrites) == expected

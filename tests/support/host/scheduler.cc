@@ -1,111 +1,80 @@
-// Lets one of our CUDA kernels run on the host. A block's threads are fibers that take turns from
-// one barrier to the next.
-#include <math.h>
+// Runs a kernel's blocks in turn. A block's threads are fibers that take turns from one barrier to
+// the next.
+#include <setjmp.h>
+#include <string.h>
 #include <ucontext.h>
 
-#define __global__
-#define __shared__ static
-#define __launch_bounds__(...)
-#define asm(...)
-#define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
+constexpr unsigned kMostThreads = 1024, kMostArguments = 24;
 
-template <typename T>
-T min(T a, T b) {
-  return b < a ? b : a;
-}
-template <typename T>
-T max(T a, T b) {
-  return a < b ? b : a;
-}
+// By the calling convention, a function may be given more integer arguments than it takes.
+#define EIGHT(f, i) f(i), f(i + 1), f(i + 2), f(i + 3), f(i + 4), f(i + 5), f(i + 6), f(i + 7)
+#define ALL(f) EIGHT(f, 0), EIGHT(f, 8), EIGHT(f, 16)
+#define TYPE(i) long
+#define VALUE(i) arguments[i]
 
-static struct {
+extern "C" {
+struct Coordinate {
   unsigned x;
-} blockIdx, threadIdx, blockDim{128}, gridDim;
-static ucontext_t scheduler, fibers[128];
-static bool finished[128];
-static void (*kernel)(long, long, long, long, long, long);
-static const long* arguments;
+} blockIdx, threadIdx, blockDim, gridDim;
+alignas(128) char shared_memory[256 << 10];
+}
+
+static void (*kernel)(ALL(TYPE));
+static long arguments[kMostArguments];
+static jmp_buf scheduler, fibers[kMostThreads];
+static bool started[kMostThreads], finished[kMostThreads];
+
+// Unlike swapcontext, this makes no system call.
+static __attribute__((noinline)) void Yield() {
+  if (!_setjmp(fibers[threadIdx.x])) _longjmp(scheduler, 1);
+}
+
+static void RunFiber() {
+  for (;; Yield()) {
+    kernel(ALL(VALUE));
+    finished[threadIdx.x] = true;
+  }
+}
+
+static __attribute__((noinline)) void Resume(unsigned thread) {
+  static char stacks[kMostThreads][1 << 17];
+  if (_setjmp(scheduler)) return;
+  if (started[thread]) _longjmp(fibers[thread], 1);
+  started[thread] = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
+  makecontext(&context, RunFiber, 0);
+  setcontext(&context);
+}
 
 struct Barrier {
-  unsigned arrived, generation;
-
   void Wait(unsigned threads) {
     const unsigned mine = generation;
-    if (++arrived == threads) arrived = 0, ++generation;
-    while (generation == mine) swapcontext(&fibers[threadIdx.x], &scheduler);
+    if (++arrived == threads) arrived = 0, generation = mine + 1;
+    while (generation == mine) Yield();
   }
+
+  unsigned arrived;
+  volatile unsigned generation;
 };
 
-static Barrier block_barrier, warp_barriers[4];
+static Barrier block_barrier, warp_barriers[kMostThreads / 32];
 
-static void __syncthreads() { block_barrier.Wait(128); }
+extern "C" void __syncthreads() { block_barrier.Wait(blockDim.x); }
+extern "C" void __syncwarp() { warp_barriers[threadIdx.x / 32].Wait(32); }
 
-// Shows `use` what each thread of the warp offers.
-template <typename T, typename Use>
-void ShareInWarp(T offer, Use use) {
-  static T offers[4][32];
-  const unsigned warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  offers[warp][lane] = offer;
-  warp_barriers[warp].Wait(32);
-  use(offers[warp], lane);
-  warp_barriers[warp].Wait(32);
-}
-
-template <bool kTransposed>
-void LoadMatrices(const unsigned short* row, unsigned (&to)[4]) {
-  if (long(row) % 16) __builtin_trap();
-  ShareInWarp(row, [&](auto* rows, int lane) {
-    for (int m = 0; m < 4; ++m) {
-      const int i = lane / 4, j = lane % 4 * 2;
-      const auto at = [&](int j) { return kTransposed ? rows[8 * m + j][i] : rows[8 * m + i][j]; };
-      to[m] = at(j) | unsigned(at(j + 1)) << 16;
-    }
-  });
-}
-
-template <typename Element>
-void Multiply(Element, const unsigned (&a)[4], unsigned b0, unsigned b1, float (&sums)[4]) {
-  struct Fragments {
-    unsigned a[4], b[2];
-  };
-  ShareInWarp(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto* of, int lane) {
-    for (int i = 0; i < 4; ++i) {
-      for (int k = 0; k < 16; ++k) {
-        const auto half = [&](unsigned word) {
-          return float(__builtin_bit_cast(Element, (unsigned short)(word >> k % 2 * 16)));
-        };
-        sums[i] += half(of[lane / 4 * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2]) *
-                   half(of[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8]);
-      }
-    }
-  });
-}
-
-static void RunThread() {
-  kernel(arguments[0], arguments[1], arguments[2], arguments[3], arguments[4], arguments[5]);
-  finished[threadIdx.x] = true;
-}
-
-extern "C" void launch(decltype(kernel) function, const long* words, int blocks, bool barriers) {
-  static char stacks[128][1 << 16];
-  kernel = function, arguments = words, gridDim.x = blocks;
+extern "C" void launch(decltype(kernel) function, const long* words, int count, int blocks,
+                       int threads, int shared_bytes) {
+  kernel = function, gridDim.x = blocks, blockDim.x = threads;
+  memcpy(arguments, words, count * sizeof(long));
   for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) {
-    for (unsigned& i = threadIdx.x = 0; i < blockDim.x; ++i) {
-      finished[i] = false;
-      if (!barriers) {
-        RunThread();
-        continue;
-      }
-      getcontext(&fibers[i]);
-      fibers[i].uc_stack = {stacks[i], 0, sizeof stacks[i]};
-      fibers[i].uc_link = &scheduler;
-      makecontext(&fibers[i], RunThread, 0);
-    }
-    for (bool busy = barriers; busy;) {
+    memset(shared_memory, 0xff, shared_bytes);  // NaN, in every float type.
+    memset(finished, 0, threads);
+    for (bool busy = true; busy;) {
       busy = false;
-      for (unsigned& i = threadIdx.x = 0; i < blockDim.x; ++i) {
-        if (!finished[i]) swapcontext(&scheduler, &fibers[i]), busy = true;
+      for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
+        if (!finished[threadIdx.x]) Resume(threadIdx.x), busy = true;
       }
     }
   }

@@ -1,0 +1,1 @@
+"""Measures us beside lax and PyTorch. docs/performance.md has the method."""
