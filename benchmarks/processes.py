@@ -15,8 +15,9 @@ def measured_by(module: str, arguments: Sequence[str], caches: Path) -> Any:
         "JAX_CUDNN_OPS_CACHE_DIR": str(caches / "choices"),
         "CUDA_CACHE_PATH": str(caches / "cuda"),
         "JAX_ENABLE_COMPILATION_CACHE": "false",
-        "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5",  # PyTorch needs the rest.
+        "XLA_CLIENT_MEM_FRACTION": "0.5",  # PyTorch needs the rest.
     }
+    environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None)  # JAX refuses both names at once.
     caches.mkdir(parents=True, exist_ok=True)
     output = caches / "figures.json"
     command = [sys.executable, "-m", module, *arguments]

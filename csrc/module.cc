@@ -15,8 +15,10 @@
 #include "jit/compiler.h"
 #include "jit/kernel_plan.h"
 #include "jit/launch.h"
+#include "kernels/convolution/check.h"
 #include "runtime/code_cache.h"
 #include "runtime/handler.h"
+#include "runtime/memory.h"
 #include "runtime/stopwatch.h"
 
 namespace jco {
@@ -110,8 +112,8 @@ void BindLibraries(nb::module_& module) {
       "start_cudnn",
       [](int ordinal) {
         Device& device = Device::Get(ordinal);
-        ActiveDevice active(device);
-        device.handle();
+        PlanningLock lock(device);
+        device.planning_handle();
       },
       WithoutGil());
 }
@@ -126,13 +128,13 @@ void BindTuning(nb::module_& module) {
       [](int ordinal, Values values, bool exhaustive) {
         const Attributes attributes(std::move(values));
         Device& device = Device::Get(ordinal);
-        ActiveDevice active(device);
-        return RankEngines(device, ConvolutionGraph(device, attributes), attributes, exhaustive);
+        PlanningLock lock(device);
+        return RankEngines(ConvolutionGraph(device, attributes), attributes, exhaustive);
       },
       WithoutGil());
-  module.def("is_blocked", [](Values values, int64_t version, int architecture) {
+  module.def("is_blocked", [](Values values, int64_t version) {
     const Attributes attributes(std::move(values));
-    return IsBlocked(attributes, NamedEngine(attributes), version, architecture);
+    return IsBlocked(attributes, NamedEngine(attributes), version);
   });
 
   nb::class_<Plan>(module, "Plan")
@@ -153,6 +155,27 @@ void BindTuning(nb::module_& module) {
                           Attributes(std::move(values)));
       },
       WithoutGil());
+  module.def(
+      "check_convolution",
+      [](Plan& plan, Values values, uintptr_t memory) {
+        return CheckConvolution(plan, Attributes(std::move(values)), memory);
+      },
+      WithoutGil());
+  module.def("check_bytes", [](const Plan& plan, Values values) {
+    return CheckBytes(plan, Attributes(std::move(values)));
+  });
+}
+
+void BindMemory(nb::module_& module) {
+  nb::class_<DeviceMemory>(module, "DeviceMemory")
+      .def(
+          "__init__",
+          [](DeviceMemory* memory, int ordinal, size_t bytes) {
+            new (memory) DeviceMemory(Device::Get(ordinal), bytes);
+          },
+          WithoutGil())
+      .def_prop_ro("address", &DeviceMemory::address);
+  module.def("free_bytes", [](int ordinal) { return FreeBytes(Device::Get(ordinal)); });
   module.def(
       "set_bytes",
       [](int ordinal, uintptr_t address, size_t count, uint8_t value) {
@@ -189,6 +212,14 @@ void BindCompiledCode(nb::module_& module) {
         KernelCode(Attributes(std::move(values)), architecture);
       },
       WithoutGil());
+  module.def(
+      "compile_kernels",
+      [](const std::vector<Values>& kernels, int architecture, double seconds) {
+        return CompileKernels(std::vector<Attributes>(kernels.begin(), kernels.end()), architecture,
+                              seconds);
+      },
+      WithoutGil());
+  module.def("wait_for_compilers", WaitForCompilers, WithoutGil());
   module.def("find_code", [](const std::string& key) -> std::optional<nb::bytes> {
     const auto code = FindCode(key);
     if (!code) return std::nullopt;
@@ -211,6 +242,7 @@ NB_MODULE(_extension, module) {
   jco::BindHandlers(module);
   jco::BindLibraries(module);
   jco::BindTuning(module);
+  jco::BindMemory(module);
   jco::BindLaunches(module);
   jco::BindCompiledCode(module);
 }

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core import options as scopes
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.operation import reference
@@ -80,8 +81,19 @@ def linear_in_last(primitive: Primitive) -> Callable[..., Any]:
     return jvp
 
 
-def device_count(ctx: Any) -> int:
-    """The devices over which XLA, rather than `shard_map`, may partition a call being lowered."""
+class Placement(NamedTuple):
+    """Where a call will run."""
+
+    shards: int  # The devices over which XLA, rather than `shard_map`, may partition it.
+    devices: Sequence[Any] = ()  # The program's, as far as they are known.
+
+
+def placement_of(ctx: Any) -> Placement:
+    """Of a call that is being lowered."""
+    return Placement(_shards(ctx), jax_internals.devices_being_lowered_for())
+
+
+def _shards(ctx: Any) -> int:
     axis_context = ctx.module_context.axis_context
     if isinstance(axis_context, mlir.SPMDAxisContext):
         sizes = axis_context.mesh.shape
@@ -96,11 +108,11 @@ class Decision(NamedTuple):
     run: Callable[..., Sequence[jax.Array]]  # Emits the choice's operations.
 
 
-def decide(problem: Problem, options: Options, devices: int) -> Decision:
+def decide(problem: Problem, options: Options, placement: Placement) -> Decision:
     """How a problem runs on CUDA."""
     options = effective_options(problem, options)
-    slicing = problem.slicing(devices)
-    choice = choose(problem, options, slicing)
+    slicing = problem.slicing(placement.shards)
+    choice = choose(problem, options, slicing, placement.devices)
     return Decision(choice, functools.partial(choice.run, problem, options, slicing))
 
 
@@ -116,7 +128,7 @@ def _lower_to_reference(ctx: Any, *operands: Any, problem: Problem, options: Opt
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options) -> Any:
-    choice, run = decide(problem, options, device_count(ctx))
+    choice, run = decide(problem, options, placement_of(ctx))
     if choice.unsupported and options.strict:
         raise UnsupportedError(f"only the reference route accepts {problem}: {choice.reason}")
     if choice.route != "reference":

@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import shutil
@@ -28,6 +29,19 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs an NVIDIA GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """What the differential run's passes came to, and the longest that any was tuned."""
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    passes = [value for r in reports for name, value in r.user_properties if name == "tuned"]
+    if passes:
+        routes = collections.Counter(route for _, _, route, _ in passes)
+        wrong = sum("wrong answer" in reason for *_, reason in passes)
+        seconds, problem, *_ = max(passes)
+        terminalreporter.line(f"{len(passes)} passes tuned: {dict(routes)}")
+        terminalreporter.line(f"{wrong} of them skipped a candidate that gave a wrong answer")
+        terminalreporter.line(f"The slowest took {seconds:.1f} s: {problem}")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
-// cuDNN's oldest engines seem to keep their numbers across versions and GPUs, so their faults are
-// assumed to be everywhere. A needless block costs only speed.
+// The faults below were found on cuDNN 9.19 and an H100, unless they name a version. Engines seem
+// to keep their numbers, so each stays blocked on every version and GPU until it is shown fixed
+// there. A needless block costs only speed.
 #include "cudnn/block_list.h"
 
 #include <algorithm>
@@ -8,11 +9,6 @@
 
 namespace jco {
 namespace {
-
-// Where the faults below were found: cuDNN 9.19 on an H100.
-bool IsSurveyed(int64_t version, int architecture) {
-  return version / 100 == 919 && architecture == 90;
-}
 
 bool Is(const Attributes& attributes, const char* kind) { return attributes.Text("kind") == kind; }
 
@@ -46,8 +42,8 @@ bool RoundsPartialSums(const Attributes& attributes, const Engine& engine) {
   return engine.knobs[1] != 0 && !(engine.knobs[1] == 2 && is_aligned);
 }
 
-// The compiled engine that the next two kinds of problem defeat.
-int64_t FragileEngine(const Attributes& attributes) {
+// The run-time compiled engine that is wrong on the next two kinds of problem.
+int64_t FaultyJitEngine(const Attributes& attributes) {
   if (Is(attributes, "kernel_gradient")) return 70;
   if (Is(attributes, "input_gradient")) return 78;
   return IsFused(attributes) ? 53 : 72;
@@ -85,30 +81,27 @@ bool IsTooLargeVolume(const Attributes& attributes, int64_t version) {
 
 }  // namespace
 
-bool IsUnusable(const Attributes& attributes, const Engine& engine, int64_t version,
-                int architecture) {
-  const bool is_defeated = IsSurveyed(version, architecture) &&
-                           engine.id == FragileEngine(attributes) &&
-                           (HasRaggedFirstOperand(attributes) || HasLongSteps(attributes));
-  return is_defeated || MisreadsUnevenPadding(attributes, engine.id) ||
+bool IsUnusable(const Attributes& attributes, const Engine& engine, int64_t version) {
+  const bool is_known = engine.id == FaultyJitEngine(attributes) &&
+                        (HasRaggedFirstOperand(attributes) || HasLongSteps(attributes));
+  return is_known || MisreadsUnevenPadding(attributes, engine.id) ||
          IsTooLargeVolume(attributes, version);
 }
 
-bool IsBlocked(const Attributes& attributes, const Engine& engine, int64_t version,
-               int architecture) {
-  const bool unrepeatable =
-      version == 92301 && architecture == 86 && Is(attributes, "forward") && engine.id == 5;
+bool IsBlocked(const Attributes& attributes, const Engine& engine, int64_t version) {
+  // Reported on 9.23.1 and sm_86.
+  const bool unrepeatable = Is(attributes, "forward") && engine.id == 5;
   // It turns a result of -inf into 0, which would hide an overflow from loss scaling.
-  const bool hides_overflow = IsSurveyed(version, architecture) && engine.id == 47 &&
-                              Is(attributes, "forward") && attributes.Text("dtype") == "float16";
+  const bool hides_overflow =
+      engine.id == 47 && Is(attributes, "forward") && attributes.Text("dtype") == "float16";
   const bool inexact =
       !attributes.Flag("allow_inexact") &&
       (IsUnmarkedTransform(attributes, engine.id) || RoundsPartialSums(attributes, engine));
-  // The kin of the fragile engine, whatever their numbers.
+  // Other engines that compile at run time probably share its faults.
   const bool is_suspect = engine.compiles_at_run_time &&
                           (!attributes.Flag("channels_last") || HasLongSteps(attributes));
   return unrepeatable || hides_overflow || inexact || is_suspect ||
-         IsUnusable(attributes, engine, version, architecture);
+         IsUnusable(attributes, engine, version);
 }
 
 }  // namespace jco

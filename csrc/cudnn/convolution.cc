@@ -2,14 +2,16 @@
 #include "cudnn/block_list.h"
 #include "cudnn/engines.h"
 #include "cudnn/plans.h"
+#include "kernels/convolution/check.h"
 #include "runtime/code_cache.h"
+#include "runtime/memory.h"
 
 namespace jco {
 namespace {
 
 Descriptor NewPlan(Device& device) {
   return Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
-      .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, device.handle());
+      .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, device.planning_handle());
 }
 
 Descriptor Build(Device& device, const ConvolutionGraph& graph, const Engine& engine) {
@@ -70,6 +72,18 @@ class ConvolutionPlan final : public Plan {
   const int64_t workspace_bytes_;
 };
 
+// For an engine that the handler has picked itself, and that no tuner has seen.
+void RequireRight(Plan& plan, const Attributes& attributes) {
+  std::optional<DeviceMemory> memory;
+  try {
+    memory.emplace(plan.device(), CheckBytes(plan, attributes));
+  } catch (const OutOfMemory&) {
+    return;  // A stored program must run even then, on the block list's word alone.
+  }
+  if (const auto fault = CheckConvolution(plan, attributes, memory->address()))
+    throw Failure(*fault);
+}
+
 }  // namespace
 
 std::string ConvolutionKey(const Attributes& attributes) {
@@ -106,12 +120,13 @@ std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attribut
   const Integers stamp{Narrow<int64_t>(Cudnn().cudnnGetVersion()), device.architecture()};
   const bool is_known = attributes.List("stamp") == stamp;
   const auto is_listed = [&](auto list) {
-    return is_known && list(attributes, NamedEngine(attributes), stamp[0], device.architecture());
+    return is_known && list(attributes, NamedEngine(attributes), stamp[0]);
   };
   const bool is_blocked = is_listed(IsBlocked);
   if (is_known && !is_blocked && fits(named)) return plan;
-  for (const Engine& engine : RankEngines(device, graph, attributes, false)) {
-    if (fits([&] { return Build(device, graph, engine); })) return plan;
+  for (const Engine& engine : RankEngines(graph, attributes, false)) {
+    if (!fits([&] { return Build(device, graph, engine); })) continue;
+    if (!(refusal = Refusal([&] { RequireRight(*plan, attributes); }))) return plan;
   }
   // A program that was stored before its engine was blocked must still run, unless it was wrong.
   if (is_listed(IsUnusable)) {

@@ -149,7 +149,7 @@ class Builder {
 
 ConvolutionGraph::ConvolutionGraph(Device& device, const Attributes& attributes) {
   const Kind kind = KindOf(attributes);
-  descriptor.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, device.handle())
+  descriptor.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, device.planning_handle())
       .Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, Builder(attributes).Operations(kind))
       .Finalize();
   buffer_ids = kind.operands;

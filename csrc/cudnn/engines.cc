@@ -69,8 +69,8 @@ Engine NamedEngine(const Attributes& attributes) {
   return {attributes.Integer("engine"), attributes.List("knobs"), attributes.Flag("compiles")};
 }
 
-std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
-                                const Attributes& attributes, bool exhaustive) {
+std::vector<Engine> RankEngines(const ConvolutionGraph& graph, const Attributes& attributes,
+                                bool exhaustive) {
   const auto version = Narrow<int64_t>(Cudnn().cudnnGetVersion());
   std::vector<Engine> engines, demoted;
   std::set<std::pair<int64_t, Integers>> seen;
@@ -88,7 +88,7 @@ std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
         (version >= 91900 && compiles && numerics.contains(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
     const Engine candidate{id, knobs, compiles};
     if (!seen.emplace(id, knobs).second || !sums_exactly || !IsAdmissible(numerics, attributes) ||
-        IsBlocked(attributes, candidate, version, device.architecture())) {
+        IsBlocked(attributes, candidate, version)) {
       return;
     }
     // cuDNN ranks input gradients by atomic adds first, and they are up to 17 times slower.

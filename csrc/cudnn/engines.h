@@ -15,8 +15,8 @@ struct Engine {
 Engine NamedEngine(const Attributes& attributes);
 
 // Admissible engines, the most promising first. `exhaustive` adds those no heuristic proposes.
-std::vector<Engine> RankEngines(Device& device, const ConvolutionGraph& graph,
-                                const Attributes& attributes, bool exhaustive);
+std::vector<Engine> RankEngines(const ConvolutionGraph& graph, const Attributes& attributes,
+                                bool exhaustive);
 
 Descriptor Configure(const ConvolutionGraph& graph, const Engine& engine);
 

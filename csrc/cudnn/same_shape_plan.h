@@ -13,7 +13,7 @@ class SameShapePlan : public Plan {
         gradient_(attributes.Flag("gradient")),
         scales_(DataType(attributes)),
         tensor_(FixedTensor(attributes, "shape")) {
-    device.handle();  // Making it allocates, which a launch under graph capture may not.
+    device.planning_handle();  // This also makes the handle for launches.
   }
 
   cudnnTensorDescriptor_t tensor() const { return tensor_.get(); }

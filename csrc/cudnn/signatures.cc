@@ -5,7 +5,6 @@ namespace jco {
 namespace {
 
 constexpr int64_t kLongest = int64_t{1} << 60;  // Leaves room to add a few.
-constexpr int64_t kBufferAlignment = 16;        // XLA's, for a program's arguments.
 
 // Sizes as batch, channels, and two or three spatial axes.
 struct Windows {

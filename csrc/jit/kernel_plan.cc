@@ -44,6 +44,7 @@ class KernelPlan final : public Plan {
       for (void* const& buffer : buffers) arguments.push_back(const_cast<void**>(&buffer));
       if (workspace_bytes() > 0) arguments.push_back(&workspace);
       for (int64_t& scalar : stage.scalars) arguments.push_back(&scalar);
+      arguments.push_back(nullptr);  // CUDA reads no further, but a mock cannot tell the count.
       JCO_DRIVER(cuLaunchKernel, functions_[i], Narrow<unsigned>(stage.blocks), 1, 1,
                  Narrow<unsigned>(launch_.threads), 1, 1, Narrow<unsigned>(stage.shared_bytes),
                  stream, arguments.data(), nullptr);

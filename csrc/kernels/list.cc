@@ -2,20 +2,23 @@
 
 namespace jco {
 
-LaunchReader BandedLaunch, BandedGradientLaunch, CompareLaunch, DirectLaunch, DirectGradientLaunch,
-    FillLaunch, NanRepairLaunch, PoolingLaunch, SoftmaxLaunch;
+LaunchReader BandedLaunch, BandedGradientLaunch, CheckLaunch, CompareLaunch, DirectLaunch,
+    DirectGradientLaunch, FillLaunch, NanRepairLaunch, PoolingLaunch, SeparablePoolingLaunch,
+    SoftmaxLaunch;
 
 // Stored programs hold these names, so none can be changed or removed.
 const std::map<std::string, Kernel>& Kernels() {
   static const auto& kernels = *new std::map<std::string, Kernel>{
       {"banded", {"convolution/banded.cu", BandedLaunch}},
       {"banded_gradient", {"convolution/banded_gradient.cu", BandedGradientLaunch}},
+      {"check", {"convolution/check.cu", CheckLaunch}},
       {"compare", {"tuning/compare.cu", CompareLaunch}},
       {"direct", {"convolution/direct.cu", DirectLaunch}},
       {"direct_gradient", {"convolution/direct_gradient.cu", DirectGradientLaunch}},
       {"fill", {"tuning/fill.cu", FillLaunch}},
       {"mend", {"convolution/nan_repair.cu", NanRepairLaunch}},
       {"pooling", {"pooling/pooling.cu", PoolingLaunch}},
+      {"separable_pooling", {"pooling/separable.cu", SeparablePoolingLaunch}},
       {"softmax", {"softmax/softmax.cu", SoftmaxLaunch}}};
   return kernels;
 }

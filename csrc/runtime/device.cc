@@ -27,18 +27,24 @@ int Device::Attribute(CUdevice_attribute attribute) const {
   return value;
 }
 
-cudnnHandle_t Device::handle() {
-  if (!handle_) {
+cudnnHandle_t Device::planning_handle() {
+  for (cudnnHandle_t* handle : {&launch_handle_, &planning_handle_}) {
+    if (*handle) continue;
     cudnnHandle_t created;
     JCO_CUDNN(cudnnCreate, &created);
-    handle_ = created;
+    *handle = created;
   }
-  return handle_;
+  return planning_handle_;
 }
 
 cudnnHandle_t Device::HandleOn(CUstream stream) {
-  JCO_CUDNN(cudnnSetStream, handle(), stream);
-  return handle_;
+  JCO_CUDNN(cudnnSetStream, launch_handle_, stream);
+  return launch_handle_;
+}
+
+CUstream Device::timing_stream() {
+  if (!timing_stream_) JCO_DRIVER(cuStreamCreate, &timing_stream_, CU_STREAM_NON_BLOCKING);
+  return timing_stream_;
 }
 
 CurrentContext::CurrentContext(const Device& device) {

@@ -1,6 +1,7 @@
 #include "runtime/handler.h"
 
 #include <atomic>
+#include <cstdlib>
 
 namespace jco {
 namespace ffi = xla::ffi;
@@ -10,6 +11,12 @@ ffi::TypeId CallState::id = {};
 namespace {
 
 std::atomic<int64_t> executions = 0;
+
+// JAX refuses to start with both names set, so a user who has set the deprecated one is told that.
+std::string MemoryFractionVariable() {
+  const char* deprecated = "XLA_PYTHON_CLIENT_MEM_FRACTION";
+  return std::getenv(deprecated) ? deprecated : "XLA_CLIENT_MEM_FRACTION";
+}
 
 Attributes::Value Decode(const ffi::Dictionary& attributes, std::string_view name) {
   if (auto integer = attributes.get<int64_t>(name); integer.has_value()) return *integer;
@@ -33,9 +40,8 @@ ffi::Error Guarded(std::string_view problem, Body body) {
     return ffi::Error::Success();
   } catch (const OutOfMemory& failure) {
     return ffi::Error(ffi::ErrorCode::kResourceExhausted,
-                      describe(std::string("out of device memory outside JAX's pool (lower "
-                                           "XLA_PYTHON_CLIENT_MEM_FRACTION): ") +
-                               failure.what()));
+                      describe("out of device memory outside JAX's pool (lower " +
+                               MemoryFractionVariable() + "): " + failure.what()));
   } catch (const std::exception& failure) {
     return ffi::Error::Internal(describe(failure.what()));
   } catch (...) {
@@ -69,8 +75,19 @@ void CheckBuffer(size_t place, const ffi::AnyBuffer& buffer, const Slice& slice,
   }
 }
 
-void LaunchSlices(CUstream stream, Plan& plan, const Signature& signature,
-                  ffi::RemainingArgs operands, ffi::RemainingRets results) {
+// When XLA fuses a dynamic slice into a call, the buffer can start at any element. cuDNN and our
+// kernels' wide accesses need more, so such a buffer is copied. The copy is kept for graph replays.
+CUdeviceptr Aligned(CallState& state, Device& device, size_t place, const ffi::AnyBuffer& buffer) {
+  const auto address = reinterpret_cast<CUdeviceptr>(buffer.untyped_data());
+  if (address % kBufferAlignment == 0) return address;
+  std::lock_guard lock(state.mutex);
+  const auto copy = state.copies.try_emplace({&device, place}, device, buffer.size_bytes()).first;
+  return copy->second.address();
+}
+
+void LaunchSlices(CUstream stream, Plan& plan, CallState& state, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results) {
+  const Signature& signature = state.signature;
   if (operands.size() != signature.operands.size() ||
       results.size() != signature.results.size() + 1) {
     throw Failure("the call must have " + std::to_string(signature.operands.size()) +
@@ -96,14 +113,26 @@ void LaunchSlices(CUstream stream, Plan& plan, const Signature& signature,
     CheckBuffer(i, buffers[i], expected[i], slices, signature.alignment);
   }
 
-  ActiveDevice active(plan.device());
+  std::vector<CUdeviceptr> aligned;
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    aligned.push_back(Aligned(state, plan.device(), i, buffers[i]));
+  }
+  const auto copy = [&](size_t i, bool inward) {
+    const auto given = reinterpret_cast<CUdeviceptr>(buffers[i].untyped_data());
+    if (given == aligned[i]) return;
+    JCO_DRIVER(cuMemcpyDtoDAsync, inward ? aligned[i] : given, inward ? given : aligned[i],
+               buffers[i].size_bytes(), stream);
+  };
+  LaunchLock lock(plan.device());
+  for (size_t i = 0; i < operands.size(); ++i) copy(i, true);
   std::vector<void*> pointers(buffers.size());
   for (int64_t slice = 0; slice < slices; ++slice) {
     for (size_t i = 0; i < buffers.size(); ++i) {
-      pointers[i] = static_cast<char*>(buffers[i].untyped_data()) + slice * expected[i].bytes();
+      pointers[i] = reinterpret_cast<char*>(aligned[i]) + slice * expected[i].bytes();
     }
     plan.Launch(stream, pointers, workspace.untyped_data());
   }
+  for (size_t i = operands.size(); i < buffers.size(); ++i) copy(i, false);
   ++executions;
 }
 
@@ -114,7 +143,7 @@ ffi::Error InitializeStage(int32_t ordinal, CallState* state) {
 ffi::Error ExecuteStage(CUstream stream, int32_t ordinal, CallState* state,
                         ffi::RemainingArgs operands, ffi::RemainingRets results) {
   return Guarded(state->attributes.Text("problem"), [&] {
-    LaunchSlices(stream, PlanFor(*state, ordinal), state->signature, operands, results);
+    LaunchSlices(stream, PlanFor(*state, ordinal), *state, operands, results);
   });
 }
 

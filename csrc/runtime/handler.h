@@ -5,6 +5,7 @@
 // against them before each launch. Every exception ends here, as an error that names the problem.
 #pragma once
 
+#include "runtime/memory.h"
 #include "runtime/plan.h"
 #include "runtime/signature.h"
 #include "xla/ffi/api/ffi.h"
@@ -25,6 +26,8 @@ struct CallState {
   const Signature signature;
   std::mutex mutex;
   std::map<int, std::shared_ptr<Plan>> plans;
+  // By device and place: aligned copies of the buffers that XLA has passed unaligned.
+  std::map<std::pair<Device*, size_t>, DeviceMemory> copies;
 };
 
 xla::ffi::ErrorOr<std::unique_ptr<CallState>> NewCallState(PlanFactory factory,

@@ -2,7 +2,7 @@
 
 #include <dlfcn.h>
 
-#include <initializer_list>
+#include <algorithm>
 
 #include "runtime/failure.h"
 
@@ -10,27 +10,43 @@ namespace jco {
 namespace {
 
 // Prefers a copy that is already loaded: that is JAX's, and two copies do not mix.
-void* Open(std::initializer_list<const char*> names) {
-  std::string errors;
-  for (int only_loaded : {RTLD_NOLOAD, 0}) {
-    for (const char* name : names) {
-      if (void* library = dlopen(name, RTLD_LAZY | only_loaded)) return library;
-      if (!only_loaded) errors += std::string(errors.empty() ? "" : "; ") + dlerror();
-    }
-  }
-  throw Failure(errors);
+void* Open(const std::string& name) {
+  void* library = dlopen(name.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!library) library = dlopen(name.c_str(), RTLD_LAZY);
+  if (!library) throw Failure(dlerror());
+  return library;
 }
 
 // The oldest that JAX 0.10.2 accepts.
 constexpr size_t kOldestCudnn = 90800;
 
 void* OpenCudnn() {
-  void* library = Open({"libcudnn.so.9"});
+  void* library = Open("libcudnn.so.9");
   const size_t version =
       reinterpret_cast<decltype(&cudnnGetVersion)>(FindSymbol(library, "cudnnGetVersion"))();
   Require(version >= kOldestCudnn, "cuDNN " + SpellCudnn(version) + " is loaded, and " +
                                        SpellCudnn(kOldestCudnn) + " is the oldest supported");
   return library;
+}
+
+// PyTorch may have brought another CUDA's. The driver cannot load code from a later CUDA than its
+// own, and the CUDA that cuDNN was built for is the one that is known to support this GPU.
+void* OpenNvrtc() {
+  constexpr int kOlder = 12, kNewer = 13;
+  int driver = 1000 * kNewer, preferred = kNewer;
+  Refusal([&] {  // Compiling needs neither library.
+    JCO_DRIVER(cuDriverGetVersion, &driver);
+    preferred = std::clamp(Narrow<int>(Cudnn().cudnnGetCudartVersion() / 1000), kOlder, kNewer);
+  });
+  std::string errors;
+  for (int major : {preferred, kOlder + kNewer - preferred}) {
+    if (major > driver / 1000) continue;
+    void* library = nullptr;
+    const auto error = Refusal([&] { library = Open("libnvrtc.so." + std::to_string(major)); });
+    if (!error) return library;
+    errors += *error + "; ";
+  }
+  throw Failure(errors + "no NVRTC suits a driver for CUDA " + std::to_string(driver / 1000));
 }
 
 }  // namespace
@@ -47,7 +63,7 @@ void* FindSymbol(void* library, const char* name) {
 }
 
 const DriverApi& Driver() {
-  static const DriverApi api{Open({"libcuda.so.1"})};
+  static const DriverApi api{Open("libcuda.so.1")};
   return api;
 }
 
@@ -57,7 +73,7 @@ const CudnnApi& Cudnn() {
 }
 
 const NvrtcApi& Nvrtc() {
-  static const NvrtcApi api{Open({"libnvrtc.so.13", "libnvrtc.so.12"})};
+  static const NvrtcApi api{OpenNvrtc()};
   return api;
 }
 

@@ -26,6 +26,7 @@ struct DriverApi {
   JCO_SYMBOL(cuDeviceGet);
   JCO_SYMBOL(cuDeviceGetAttribute);
   JCO_SYMBOL(cuDevicePrimaryCtxRetain);
+  JCO_SYMBOL(cuDriverGetVersion);
   JCO_SYMBOL(cuEventCreate);
   JCO_SYMBOL(cuEventDestroy);
   JCO_SYMBOL(cuEventElapsedTime);
@@ -39,8 +40,12 @@ struct DriverApi {
   JCO_SYMBOL(cuGraphUpload);
   JCO_SYMBOL(cuInit);
   JCO_SYMBOL(cuLaunchKernel);
+  JCO_SYMBOL(cuMemAlloc);
+  JCO_SYMBOL(cuMemFree);
   JCO_SYMBOL(cuMemGetInfo);
+  JCO_SYMBOL(cuMemcpyDtoDAsync);
   JCO_SYMBOL(cuMemcpyDtoH);
+  JCO_SYMBOL(cuMemcpyHtoDAsync);
   JCO_SYMBOL(cuMemsetD8Async);
   JCO_SYMBOL(cuModuleGetFunction);
   JCO_SYMBOL(cuModuleLoadData);
@@ -49,6 +54,7 @@ struct DriverApi {
   JCO_SYMBOL(cuStreamCreate);
   JCO_SYMBOL(cuStreamEndCapture);
   JCO_SYMBOL(cuStreamSynchronize);
+  JCO_SYMBOL(cuThreadExchangeStreamCaptureMode);
 };
 
 struct CudnnApi {
@@ -70,6 +76,7 @@ struct CudnnApi {
   JCO_SYMBOL(cudnnDestroyLRNDescriptor);
   JCO_SYMBOL(cudnnDestroyPoolingDescriptor);
   JCO_SYMBOL(cudnnDestroyTensorDescriptor);
+  JCO_SYMBOL(cudnnGetCudartVersion);
   JCO_SYMBOL(cudnnGetErrorString);
   JCO_SYMBOL(cudnnGetLastErrorString);
   JCO_SYMBOL(cudnnGetVersion);

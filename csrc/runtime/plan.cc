@@ -16,6 +16,12 @@ struct Registry {
 Registry& registry = *new Registry;
 std::atomic<bool> exiting = false;
 
+std::shared_ptr<Plan> Find(const Key& key) {
+  std::lock_guard lock(registry.mutex);
+  const auto entry = registry.plans.find(key);
+  return entry == registry.plans.end() ? nullptr : entry->second.lock();
+}
+
 void Destroy(const Key& key, Plan* plan) noexcept {
   if (exiting) return;
   {
@@ -36,14 +42,9 @@ void Destroy(const Key& key, Plan* plan) noexcept {
 std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device,
                                  const Attributes& attributes) {
   const Key key{reinterpret_cast<uintptr_t>(factory), &device, attributes.values()};
-  ActiveDevice active(device);
-  {
-    std::lock_guard lock(registry.mutex);
-    const auto entry = registry.plans.find(key);
-    if (entry != registry.plans.end()) {
-      if (auto plan = entry->second.lock()) return plan;
-    }
-  }
+  if (auto plan = Find(key)) return plan;
+  PlanningLock planning(device);
+  if (auto plan = Find(key)) return plan;  // Another thread made it meanwhile.
   std::shared_ptr<Plan> plan(factory(device, attributes).release(),
                              [key](Plan* unused) { Destroy(key, unused); });
   std::lock_guard lock(registry.mutex);

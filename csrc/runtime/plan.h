@@ -22,7 +22,7 @@ class Plan {
   virtual int64_t workspace_bytes() const { return 0; }
   virtual size_t buffer_count() const = 0;
 
-  // Only enqueues work, so that it can be captured in a CUDA graph. Needs an ActiveDevice.
+  // Only enqueues work, so that it can be captured in a CUDA graph. Needs a LaunchLock.
   void Launch(CUstream stream, Buffers buffers, void* workspace) {
     if (buffers.size() != buffer_count()) {
       throw Failure("expected " + std::to_string(buffer_count()) + " buffers, got " +
@@ -37,6 +37,7 @@ class Plan {
   Device& device_;
 };
 
+// Needs a PlanningLock.
 using PlanFactory = std::unique_ptr<Plan> (*)(Device&, const Attributes&);
 
 // Equal requests share a plan for as long as any of them holds it.

@@ -6,6 +6,9 @@
 
 namespace jco {
 
+// The handlers give plans buffers that start at a multiple of this.
+constexpr int64_t kBufferAlignment = 16;
+
 // What one slice of a buffer holds.
 struct Slice {
   // Sizes must be positive, and their product in bytes must fit 63 bits.

@@ -1,5 +1,6 @@
 #include "runtime/stopwatch.h"
 
+#include "runtime/memory.h"
 #include "runtime/owned.h"
 
 namespace jco {
@@ -7,16 +8,6 @@ namespace {
 
 // Where a launch finds this much too little, its engine is at fault and not the machine.
 constexpr size_t kAmpleBytes = size_t{1} << 30;
-
-// Kept for good, because a cuDNN handle remembers the last stream it was given.
-CUstream TimingStream(Device& device) {
-  static auto& mutex = *new std::mutex;
-  static auto& streams = *new std::map<Device*, CUstream>;
-  std::lock_guard lock(mutex);
-  CUstream& stream = streams[&device];
-  if (!stream) JCO_DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
-  return stream;
-}
 
 OwnedByDriver<CUevent> NewEvent() {
   CUevent event;
@@ -31,6 +22,7 @@ OwnedByDriver<CUgraphExec> Capture(CUstream stream, Plan& plan, Buffers buffers,
   std::exception_ptr failure;
   JCO_DRIVER(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED);
   try {
+    LaunchLock lock(plan.device());
     for (int i = 0; i < launches; ++i) plan.Launch(stream, buffers, workspace);
   } catch (...) {
     failure = std::current_exception();
@@ -47,7 +39,7 @@ OwnedByDriver<CUgraphExec> Capture(CUstream stream, Plan& plan, Buffers buffers,
 }
 
 std::vector<double> Times(Plan& plan, Buffers buffers, void* workspace, int launches, int rounds) {
-  CUstream stream = TimingStream(plan.device());
+  CUstream stream = plan.device().timing_stream();
   const auto graph = Capture(stream, plan, buffers, workspace, launches);
   JCO_DRIVER(cuGraphUpload, graph.get(), stream);
 
@@ -72,29 +64,15 @@ std::vector<double> Times(Plan& plan, Buffers buffers, void* workspace, int laun
 
 std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int launches,
                              int rounds) {
-  ActiveDevice active(plan.device());
+  TimingLock lock(plan.device());
   try {
     return Times(plan, buffers, workspace, launches, rounds);
   } catch (const OutOfMemory& shortage) {
-    size_t free, total;
-    JCO_DRIVER(cuMemGetInfo, &free, &total);
+    const size_t free = FreeBytes(plan.device());
     if (free < kAmpleBytes) throw;
     throw Failure(std::string(shortage.what()) + ", with " + std::to_string(free >> 20) +
                   " MiB free");
   }
-}
-
-void SetBytes(Device& device, uintptr_t address, size_t count, uint8_t value) {
-  CurrentContext context(device);
-  JCO_DRIVER(cuMemsetD8Async, address, value, count, TimingStream(device));
-  JCO_DRIVER(cuStreamSynchronize, TimingStream(device));
-}
-
-std::vector<double> ReadDoubles(Device& device, uintptr_t address, size_t count) {
-  CurrentContext context(device);
-  std::vector<double> values(count);
-  JCO_DRIVER(cuMemcpyDtoH, values.data(), address, count * sizeof(double));
-  return values;
 }
 
 }  // namespace jco

@@ -11,8 +11,4 @@ namespace jco {
 std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int launches,
                              int rounds);
 
-void SetBytes(Device& device, uintptr_t address, size_t count, uint8_t value);
-
-std::vector<double> ReadDoubles(Device& device, uintptr_t address, size_t count);
-
 }  // namespace jco

@@ -2,37 +2,46 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jax_cudnn_ops.adoption.equations import replacement_for
 from jax_cudnn_ops.adoption.replacement import Replacement
 from jax_cudnn_ops.core import jax_internals
-from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.core.options import current_options, options
 from jax_cudnn_ops.core.sharding import with_auto_axes
-from jax_cudnn_ops.primitive import Decision, decide, device_count, lower
+from jax_cudnn_ops.primitive import Decision, Placement, decide, lower, placement_of
 from jax_cudnn_ops.tuning.choice import Choice
 
 _PLATFORM = "cuda"
 
+
+class _State(NamedTuple):
+    is_in_force: bool
+    # A new one retires every program in jit's cache.
+    generation: int
+
+
 _lock = threading.Lock()
 _undo: Callable[[], None] | None = None
+_generations = itertools.count()
 # Part of jit's cache key, so functions that were jitted earlier are lowered again.
-_in_force = jax.make_user_context(False)
+_state = jax.make_user_context(_State(False, next(_generations)))
 
 
-def decisions_for(replacement: Replacement, devices: int) -> list[Decision] | Choice:
+def decisions_for(replacement: Replacement, placement: Placement) -> list[Decision] | Choice:
     """How each of an equation's calls runs, or else the choice that leaves it to XLA."""
-    if not _in_force.value:
+    if not _state.value.is_in_force:
         return Choice("reference", "install() is not in force")
     if replacement.left:
         return Choice("reference", replacement.left)
     decisions = []
     for problem in replacement.calls:
-        decisions.append(decide(problem, current_options(), devices))
+        decisions.append(decide(problem, current_options(), placement))
         if decisions[-1].choice.route == "reference":
             return decisions[-1].choice
     return decisions
@@ -40,39 +49,74 @@ def decisions_for(replacement: Replacement, devices: int) -> list[Decision] | Ch
 
 def _rerouted(primitive: Any, lax_rule: jax_internals.Rule) -> jax_internals.Rule:
     def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
-        replacement = replacement_for(primitive.name, ctx.avals_in, ctx.avals_out, params)
+        replacement = replacement_for(primitive, ctx.avals_in, ctx.avals_out, params)
         assert replacement
-        decisions = decisions_for(replacement, device_count(ctx))
-        if isinstance(decisions, Choice):
+        decisions, sharding = (
+            decisions_for(replacement, placement_of(ctx)),
+            ctx.avals_out[0].sharding,
+        )
+
+        def lowered(run: Callable[..., jax.Array]) -> Any:
+            return lower(ctx, lambda *arrays: [with_auto_axes(run, sharding, *arrays)], *operands)
+
+        if not isinstance(decisions, Choice):
+            return lowered(functools.partial(replacement.around, [each.run for each in decisions]))
+        if not replacement.fallback or current_options().route == "reference":
             return lax_rule(ctx, *operands, **params)
-        run = functools.partial(replacement.around, [decision.run for decision in decisions])
-        sharding = ctx.avals_out[0].sharding
-        return lower(ctx, lambda *arrays: [with_auto_axes(run, sharding, *arrays)], *operands)
+        with options(route="reference"):  # It is made of lax's operations, which must stay lax's.
+            return lowered(replacement.fallback)
 
     return rule
 
 
-def install() -> contextlib.AbstractContextManager[Any]:
+def _switch(is_in_force: bool) -> bool:
+    """Says whether that was a change."""
+    global _undo
+    with _lock:
+        before: _State = _state.get_global()
+        if before.is_in_force == is_in_force:
+            return False
+        # What is lowered across the switch may mix both kinds of rule. It gives right results, but
+        # must be cached under a key that never comes back.
+        _state.set_global(_State(False, next(_generations)))
+        try:
+            if _undo:
+                _undo()
+            _undo = jax_internals.wrap_lax_rules(_PLATFORM, _rerouted) if is_in_force else None
+        finally:
+            is_mixed = jax_internals.is_jitting_elsewhere()
+            _state.set_global(
+                _State(bool(_undo), next(_generations) if is_mixed else before.generation)
+            )
+        return True
+
+
+class _Installation(contextlib.ExitStack):
+    """As a decorator it ends at once, and then installs around each call."""
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.close()
+
+        @functools.wraps(function)
+        def installed(*args: Any, **kwargs: Any) -> Any:
+            with install():
+                return function(*args, **kwargs)
+
+        return installed
+
+
+def install() -> _Installation:
     """Routes lax's convolutions and pooling, in every thread, until `uninstall()`.
 
-    As `with install():`, until the block ends, which leaves things as it found them. It acts when a
-    function is lowered, so the block must enclose the jitted call, not lie inside it.
+    As `with install():` or `@install()`, until the block or call ends, which leaves things as it
+    found them. It acts when a function is lowered, so it must enclose the jitted call.
     """
-    global _undo
-    scope = contextlib.ExitStack()
-    with _lock:
-        if _undo is None:
-            _undo = jax_internals.wrap_lax_rules(_PLATFORM, _rerouted)
-            _in_force.set_global(True)
-            scope.callback(uninstall)
+    scope = _Installation()
+    if _switch(True):
+        scope.callback(uninstall)
     return scope
 
 
 def uninstall() -> None:
     """Gives lax its own lowering rules back."""
-    global _undo
-    with _lock:
-        if _undo is not None:
-            _in_force.set_global(False)
-            _undo()
-            _undo = None
+    _switch(False)

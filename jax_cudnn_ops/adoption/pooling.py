@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from jax_cudnn_ops.adoption.replacement import Replacement, Run
-from jax_cudnn_ops.core.problem import FLOATS
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.problem import FLOATS, HALVES
 from jax_cudnn_ops.ops.pooling import GLOBAL_POOL
 from jax_cudnn_ops.ops.pooling.equation import as_given, as_planes, read_pooling
 from jax_cudnn_ops.ops.pooling.problem import Pooling
@@ -26,8 +27,8 @@ PRIMITIVES = (*_MODES, *_SELECTED_KINDS)
 
 
 def _why_pooling_stays(problem: Pooling, params: Mapping[str, Any]) -> str | None:
-    if problem.mode not in ("max", "avg") or problem.dtype not in FLOATS:
-        return "install() takes maxima and sums of floats"
+    if problem.mode not in ("max", "min", "avg") or problem.dtype not in FLOATS:
+        return "install() takes maxima, minima and sums of floats"
     if problem.kind == "tangent":
         return "XLA fuses this forward-mode derivative"
     if problem.is_symbolic:
@@ -48,15 +49,17 @@ def _why_pooling_stays(problem: Pooling, params: Mapping[str, Any]) -> str | Non
 
 
 def replace_pooling(
-    name: str, operands: Sequence[Any], result: Any, params: Mapping[str, Any]
+    primitive: Any, operands: Sequence[Any], result: Any, params: Mapping[str, Any]
 ) -> Replacement:
+    name = primitive.name
     kind = _SELECTED_KINDS.get(name, "forward")
     mode = _MODES.get(name) or ("max" if params["select_prim"].name == "ge" else "min")
     image, output = (operands[-1], operands[0]) if kind == "gradient" else (operands[0], result)
     forward = read_pooling(mode, image, output, **params)
     problem = replace(forward, kind=kind)
     # A maximum and its gradient make the same call to find the winners, so that XLA can merge them.
-    first = replace(forward, kind="argmax", selects_as_lax=True) if mode == "max" else forward
+    winners = replace(forward, kind="argmax", mode="max", selects_as_lax=True)
+    first = forward if mode == "avg" else replace(winners, negated=mode == "min")
 
     def around(runs: Sequence[Run], *arrays: jax.Array) -> jax.Array:
         value, *taps = runs[0](as_planes(problem, arrays[-1], problem.image))
@@ -64,5 +67,11 @@ def replace_pooling(
             (value,) = runs[1](*taps, as_planes(problem, arrays[0], problem.output))
         return as_given(problem, value, result.shape)
 
-    calls = [first, problem] if kind == "gradient" else [first]
-    return Replacement(problem, _why_pooling_stays(problem, params), calls, around)
+    def in_float32(*arrays: jax.Array) -> jax.Array:
+        return primitive.bind(*map(widened, arrays), **params).astype(result.dtype)
+
+    calls = [first, replace(problem, mode="max")] if kind == "gradient" else [first]
+    # XLA would add in 16 bits: a window's elements, or the gradients of windows that overlap.
+    is_sum = mode == "avg" or (kind == "gradient" and problem.window != problem.stride)
+    fallback = in_float32 if is_sum and problem.dtype in HALVES else None
+    return Replacement(problem, _why_pooling_stays(problem, params), calls, around, fallback)

@@ -18,3 +18,5 @@ class Replacement:
     calls: Sequence[Problem]
     # around(runs, *operands), with a function to run each of `calls`.
     around: Callable[..., jax.Array]
+    # What XLA runs if it gets the equation, where lax's own lowering would fail or do worse.
+    fallback: Callable[..., jax.Array] | None = None

@@ -7,8 +7,9 @@ from jax_cudnn_ops.core.problem import Tensor
 
 
 def widened(array: jax.Array) -> jax.Array:
-    """16-bit floats as f32, in which they are accumulated."""
-    return array.astype("float32") if array.dtype in (jnp.float16, jnp.bfloat16) else array
+    """Floats of under 32 bits as f32, in which they are accumulated."""
+    is_narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+    return array.astype("float32") if is_narrow else array
 
 
 def filled(tensor: Tensor, value: jax.typing.ArrayLike, like: jax.Array) -> jax.Array:

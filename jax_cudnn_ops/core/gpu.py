@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import threading
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,25 +68,27 @@ def _start_cudnn(gpu: Gpu) -> Gpu:
     return dataclasses.replace(gpu, cudnn_version=extension.cudnn_version(), hardware=hardware)
 
 
-def _first_gpu() -> Gpu | None:
-    """This process's first CUDA device, on which every choice is made."""
+def _cuda_devices() -> Sequence[Any]:
     try:
         # Starting JAX's back end also loads the cuDNN that we must share.
-        device = jax.local_devices(backend="cuda")[0]
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return None
-    major, minor = device.compute_capability.split(".")
-    architecture = 10 * int(major) + int(minor[0])
-    return Gpu(device, device.local_hardware_id, device.device_kind, architecture)
+        return ()
 
 
 @functools.cache
-def _find() -> Gpu | None:
-    gpu = _first_gpu()
-    return gpu and _start_cudnn(gpu)
+def _started(device: Any) -> Gpu:
+    major, minor = device.compute_capability.split(".")
+    architecture = 10 * int(major) + int(minor[0])
+    return _start_cudnn(Gpu(device, device.local_hardware_id, device.device_kind, architecture))
 
 
-def local_gpu() -> Gpu | None:
-    """The first GPU, once cuDNN has been started on it."""
+def local_gpu(devices: Sequence[Any] = ()) -> Gpu | None:
+    """The GPU on which to choose for a program, with cuDNN started on it.
+
+    That is the first of the program's `devices` in this process, or else the default device.
+    """
+    local = _cuda_devices()
+    preferred = (*devices, jax.config.jax_default_device, *local)
     with _lock:
-        return _find()
+        return next((_started(device) for device in preferred if device in local), None)

@@ -1,7 +1,10 @@
 """The one place that reaches into JAX's internals."""
 
 import math
-from collections.abc import Callable
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,9 +29,29 @@ _PARAMETERS = {
         "out_sharding",
     },
     "reduce_window_max": _WINDOW | {"base_dilation", "window_dilation"},
+    "reduce_window_min": _WINDOW | {"base_dilation", "window_dilation"},
     "reduce_window_sum": _WINDOW | {"base_dilation", "window_dilation"},
     "select_and_scatter_add": _WINDOW | {"select_prim"},
 }
+
+
+def devices_being_lowered_for() -> Sequence[Any]:
+    """The devices of the program that this thread is lowering. Empty if that cannot be told.
+
+    JAX passes them only to primitives that then cannot be lowered for an abstract mesh.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == "lower_sharding_computation":
+            return tuple(frame.f_locals.get("device_assignment") or ())
+    return ()
+
+
+def is_jitting_elsewhere() -> bool:
+    """Whether another thread may hold a key of jit's cache, and be making its program."""
+    modules = {"jax._src.pjit", "jax._src.stages", "jax._src.traceback_util"}
+    others = (top for id_, top in sys._current_frames().items() if id_ != threading.get_ident())
+    frames = (frame for top in others for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_globals.get("__name__") in modules for frame in frames)
 
 
 def _lax_primitives() -> list[Any]:
@@ -36,7 +59,7 @@ def _lax_primitives() -> list[Any]:
 
     def sample(x: jax.Array) -> jax.Array:
         x = lax.conv(x, x, (1,), "SAME")
-        for identity, combine in ((-math.inf, lax.max), (0.0, lax.add)):
+        for identity, combine in ((-math.inf, lax.max), (math.inf, lax.min), (0.0, lax.add)):
             x = lax.reduce_window(x, identity, combine, (1, 1, 2), (1, 1, 1), "SAME")
         return x.sum()
 

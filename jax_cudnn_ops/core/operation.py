@@ -26,6 +26,13 @@ class Operation:
     left_to_xla: Callable[[Any, Options], str | None] = lambda problem, options: None
     # cuda_reference(problem, options, *operands), where XLA's GPU back end needs another formula.
     cuda_reference: Callable[..., Arrays] | None = None
+    # check(problem, options, plan, allocate) says what is wrong with a plan's results, if anything.
+    # Without it, the tuner compares candidates with each other.
+    check: Callable[..., str | None] | None = None
+    # Small problems that between them reach every route and rewrite. `check` runs them for users.
+    examples: Sequence[Problem] = ()
+    # Where operands are results of the forward pass, makes random ones agree with each other.
+    consistent_operands: Callable[[Any, Arrays], Arrays] = lambda problem, operands: operands
 
     def route(self, name: str) -> Route:
         return {route.name: route for route in self.routes}[name]

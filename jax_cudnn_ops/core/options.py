@@ -1,11 +1,12 @@
 """Options: their values, and the environment, process and scope that set them."""
 
 import dataclasses
+import functools
 import numbers
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ _TRUTH = {"1": True, "true": True, "yes": True, "on": True}
 _TRUTH |= {"0": False, "false": False, "no": False, "off": False}
 
 
+def _default_folder() -> Path | None:
+    try:
+        folder = platformdirs.user_cache_path("jax_cudnn_ops")
+    except RuntimeError:
+        return None
+    # Without a home directory, some versions raise and others leave the "~" in place.
+    return folder if folder.is_absolute() else None
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     route: str = "auto"
@@ -27,9 +37,7 @@ class Options:
     deterministic: bool | None = None  # None follows XLA's flags.
     allow_inexact: bool = False
     workspace_limit: int = 2**30
-    cache_dir: Path | None = dataclasses.field(
-        default=platformdirs.user_cache_path("jax_cudnn_ops"), repr=False
-    )
+    cache_dir: Path | None = dataclasses.field(default=_default_folder(), repr=False)
 
 
 def _one_of(*allowed: str) -> Callable[[Any], str]:
@@ -60,9 +68,15 @@ def _byte_count(value: Any) -> int:
     return int(float(number) * (1024 if binary else 1000) ** " kmg".index(prefix or " "))
 
 
-def _folder(value: Any) -> Path:
+def _folder(value: Any) -> Path | None:
+    is_word = isinstance(value, str | bool | np.bool_) or value == 0
+    if is_word and (is_on := _TRUTH.get(str(value).strip().lower())) is not None:
+        return _default_folder() if is_on else None
     if not isinstance(value, str | os.PathLike):
         raise ValueError("a path or None")
+    # A Path keeps only one of the two slashes.
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(value)):
+        raise ValueError("a local or mounted folder, not a URL")
     return Path(os.path.abspath(os.path.expanduser(value)))
 
 
@@ -117,14 +131,21 @@ def options(**settings: Any) -> Iterator[None]:
         yield
 
 
-def _xla_is_deterministic() -> bool:
-    flags = dict(re.findall(r"--(\w+)(?:=(\S*))?", os.environ.get("XLA_FLAGS", "")))
+@functools.lru_cache(8)
+def _asks_for_determinism(xla_flags: str) -> bool:
+    # As XLA reads the variable: flags, or else the name of a file that holds them.
+    if xla_flags.strip() and not xla_flags.lstrip().startswith("-"):
+        with suppress(OSError):  # XLA reports that itself.
+            xla_flags = Path(xla_flags).read_text(errors="replace")
+    flags = dict(re.findall(r"""--(\w+)(?:=["']?([^\s"']*))?""", xla_flags))
     return any(flags.get(name, "0").lower() in ("", "1", "true") for name in _XLA_DETERMINISM_FLAGS)
 
 
 def current_options() -> Options:
     """The options in force, with what `deterministic` follows and implies filled in."""
     given: Options = _context.value
-    deterministic = _xla_is_deterministic() if given.deterministic is None else given.deterministic
+    deterministic = given.deterministic
+    if deterministic is None:
+        deterministic = _asks_for_determinism(os.environ.get("XLA_FLAGS", ""))
     selection = "heuristic" if deterministic else given.selection
     return dataclasses.replace(given, deterministic=deterministic, selection=selection)

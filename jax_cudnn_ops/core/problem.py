@@ -16,6 +16,7 @@ Sizes = tuple[int, ...]
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
 INDEX_LIMIT = 2**31
+_TINY_BYTES = 2**18
 _MOST_PIECES = 2**16  # Each is a launch.
 # Of the largest magnitude: a few roundings of the result, or the accumulator's drift.
 _TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-3, "float64": 1e-10}
@@ -106,6 +107,11 @@ class Problem:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether any sound candidate takes about as long as an empty launch."""
+        return self.nbytes < _TINY_BYTES
 
     def axis_order(self, tensor: Tensor) -> Sizes:
         """The order in which a tensor's axes lie in memory."""

@@ -12,7 +12,7 @@ from tabulate import tabulate
 from jax_cudnn_ops.adoption.equations import replacement_for
 from jax_cudnn_ops.adoption.install import decisions_for
 from jax_cudnn_ops.core.problem import Problem
-from jax_cudnn_ops.primitive import Decision, decide
+from jax_cudnn_ops.primitive import Decision, Placement, decide
 from jax_cudnn_ops.tuning.choice import Choice
 
 
@@ -52,22 +52,23 @@ def _together(decisions: Sequence[Decision]) -> Choice:
     return dataclasses.replace(decisions[-1].choice, time_us=total)
 
 
-def _row(equation: Any, platform: str, devices: int) -> Row | None:
+def _row(equation: Any, platform: str, devices: set[Any]) -> Row | None:
     params = equation.params
     operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
-    replacement = replacement_for(equation.primitive.name, operands, results, params)
+    replacement = replacement_for(equation.primitive, operands, results, params)
     problem = replacement.problem if replacement else params.get("problem")
     if not isinstance(problem, Problem):
         return None
     mesh = results[0].sharding.mesh
-    if not mesh.empty:
-        devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+    shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
+    in_order = sorted(devices, key=lambda device: device.id)
+    placement = Placement(len(devices) if mesh.empty else shards, in_order)
     if platform != "gpu":
         choice = Choice("reference", f"it runs on {platform}, not CUDA")
     elif replacement is None:
-        choice = decide(problem, params["options"], devices).choice
+        choice = decide(problem, params["options"], placement).choice
     else:
-        decided = decisions_for(replacement, devices)
+        decided = decisions_for(replacement, placement)
         choice = decided if isinstance(decided, Choice) else _together(decided)
     return Row(problem.op, problem, choice.route, choice.summary, choice.time_us)
 
@@ -93,4 +94,4 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """
     devices = _devices_of(jax.tree.leaves((args, kwargs)))
     equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, _platform_of(devices))
-    return Report(filter(None, (_row(*found, len(devices)) for found in equations)))
+    return Report(filter(None, (_row(*found, devices) for found in equations)))

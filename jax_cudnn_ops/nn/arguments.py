@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jax_cudnn_ops.core.problem import FLOATS, Sizes
+from jax_cudnn_ops.core.problem import Sizes
 
 Size = int | Sequence[int]
 Padding = int | Sequence[int] | Sequence[Sequence[int]]
@@ -32,13 +32,14 @@ class Arguments:
         if not holds:
             raise self.error(complaint)
 
-    def float_dtype(self) -> str:
-        dtype = jnp.result_type(*self.arrays.values())
-        if dtype.name not in FLOATS:
-            raise self.error(
-                f"x must have a floating-point type of 16, 32 or 64 bits, not {dtype}", TypeError
-            )
-        return dtype.name
+    @property
+    def dtype(self) -> str:
+        return jnp.result_type(*self.arrays.values()).name
+
+    def inexact_dtype(self) -> str:
+        if not jnp.issubdtype(self.dtype, jnp.inexact):
+            raise self.error(f"x must be floating-point or complex, not {self.dtype}", TypeError)
+        return self.dtype
 
     def integer(self, name: str, value: Any, least: int | None = None) -> int:
         try:

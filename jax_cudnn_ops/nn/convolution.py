@@ -117,7 +117,8 @@ def conv(
             call.arrays["residual"] = jnp.broadcast_to(call.arrays["residual"], shape)
         except ValueError:
             raise call.error(f"residual must have the result's shape {list(shape)}") from None
-    dtype = call.float_dtype()
+    activation = _activation(call, activation)
+    dtype = call.dtype if activation in (None, "relu") else call.inexact_dtype()
     problem = Convolution(
         kind="forward",
         dtype=dtype,
@@ -136,7 +137,7 @@ def conv(
         low=low,
         bias=bias is not None,
         residual=residual is not None,
-        activation=_activation(call, activation),
+        activation=activation,
     )
     return dispatch(convolve, problem, *call.arrays.values())
 
@@ -171,7 +172,7 @@ def conv_transpose(
     axes = zip(call.spatial, strides, window, dilations, low, high, extra)
     image = tuple((n - 1) * s + (k - 1) * d + 1 - a - b + e for n, s, k, d, a, b, e in axes)
     call.require(all(size >= 0 for size in image), f"padding {padding!r} leaves a size of {image}")
-    dtype = call.float_dtype()
+    dtype = call.dtype
     problem = Convolution(
         kind="input_gradient",
         dtype=dtype,

@@ -40,16 +40,14 @@ def _window_count(size: int, span: int, stride: int, low: int, high: int, ceil_m
 
 
 def _problem(call: WindowedArguments, mode: str, **geometry: Any) -> Pooling:
-    dtype = call.arrays["x"].dtype
     call.require(
         all(isinstance(size, int) for size in call.spatial),
         "x's spatial sizes must not be symbolic",
     )
-    integers = mode == "max" and jnp.issubdtype(dtype, jnp.integer)
     return Pooling(
         kind="forward",
         mode=mode,
-        dtype=dtype.name if integers else call.float_dtype(),
+        dtype=call.dtype if mode == "max" else call.inexact_dtype(),
         channels_last=call.channels_last,
         batch=call.batch,
         channels=call.channels,

@@ -17,10 +17,8 @@ from jax_cudnn_ops.ops.softmax.problem import Softmax
 def _apply(function: str, x: ArrayLike, axis: Any = None) -> jax.Array:
     call = Arguments(function, x=x)
     array = call.arrays["x"]
-    if jnp.issubdtype(array.dtype, jnp.inexact):
-        dtype = call.float_dtype()
-    else:
-        dtype = (array.dtype if function == "relu" else jnp.result_type(float)).name
+    keeps_type = function == "relu" or jnp.issubdtype(array.dtype, jnp.inexact)
+    dtype = call.dtype if keeps_type else jnp.result_type(float).name
     if function.endswith("softmax"):
         axis, rank = call.integer("axis", axis), max(array.ndim, 1)
         call.require(-rank <= axis < rank, f"axis {axis} is out of range")
@@ -82,7 +80,7 @@ def local_response_norm(
     problem = Lrn(
         kind="forward",
         function="lrn",
-        dtype=call.float_dtype(),
+        dtype=call.inexact_dtype(),
         channels_last=bool(channels_last),
         batch=batch,
         sample=(sample[-1], *sample[:-1]) if channels_last else tuple(sample),

@@ -1,66 +1,19 @@
-"""Device memory and test data on which to time and compare a problem's candidates."""
+"""Test data on which to time a problem's candidates, and to compare their results."""
 
-import sys
+import itertools
 from collections.abc import Sequence
-from concurrent.futures import wait
-from typing import Any, NamedTuple
-
-import jax
-import jax.numpy as jnp
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.core.problem import FLOATS, Distribution, Problem, Sizes, Tensor
-from jax_cudnn_ops.tuning.compiled_code import start_compiling
+from jax_cudnn_ops.core.problem import FLOATS, Distribution, Problem, Tensor
+from jax_cudnn_ops.tuning.memory import Memory, allocate
 
-_BLOCK = 2**20
-_FEWEST_BLOCKS = 32
-_MOST_SPARE_BLOCKS = 256
 _ALIGNMENT = 256
-# As every byte, NaN in a float of any width.
-_POISON = 0xFF
-
-
-class NoRoomError(Exception):
-    """JAX's memory pool cannot spare what timing needs."""
-
-
-def free_bytes(gpu: Gpu) -> int:
-    stats = gpu.device.memory_stats() or {}
-    return stats.get("bytes_limit", sys.maxsize) - stats.get("bytes_in_use", 0)
-
-
-class _Memory(NamedTuple):
-    owner: Any
-    address: int
-    size: int
-
-
-def _empty(gpu: Gpu, shape: Sizes) -> jax.Array:
-    with jax.default_device(gpu.device):
-        return jax.lax.empty(shape, jnp.uint8)
-
-
-def _allocate(gpu: Gpu, size: int) -> _Memory:
-    """Borrows from JAX's pool."""
-    room = free_bytes(gpu)
-    blocks = -(-size // _BLOCK)
-    if blocks * _BLOCK > room:
-        raise NoRoomError
-    # Each new size costs a compilation, so sizes are rounded up while memory is plentiful.
-    step = min(max(1 << (blocks - 1).bit_length(), _FEWEST_BLOCKS), _MOST_SPARE_BLOCKS)
-    rounded = -(-blocks // step) * step
-    if 4 * rounded * _BLOCK < room:
-        blocks = rounded
-    try:
-        # Waiting also lets earlier work finish, which may still be using this memory.
-        owner = _empty(gpu, (blocks, _BLOCK)).block_until_ready()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise NoRoomError from error
-        raise
-    return _Memory(owner, owner.unsafe_buffer_pointer(), blocks * _BLOCK)
+_POISON = 0xFF  # As every byte, NaN in a float of any width.
+_EXTREMES = Tensor((2,), "float64")
+# Most workspaces fit in this, and then need no allocation of their own.
+_FIRST_WORKSPACE = Tensor((2**23,), "uint8")
 
 
 def _fill_call(tensor: Tensor, seed: int, data: Distribution) -> Call:
@@ -75,30 +28,22 @@ def _compare_call(tensor: Tensor) -> Call:
 
 
 class Bench:
-    """Random operands for one problem, two sets of results, and a workspace."""
+    """Random operands, results and a workspace. `comparing` adds a second set of results."""
 
-    def __init__(self, problem: Problem, gpu: Gpu) -> None:
+    def __init__(self, problem: Problem, gpu: Gpu, comparing: bool = False) -> None:
         self._problem, self._gpu = problem, gpu
-        fills = [
-            _fill_call(t, seed, problem.test_data(t)) for seed, t in enumerate(problem.operands)
-        ]
-        calls = [*fills, *map(_compare_call, problem.results)]
-        compiling = [start_compiling(call, gpu) for call in calls]
-        tensors = [*problem.operands, *problem.results, *problem.results, Tensor((2,), "float64")]
+        tensors = [_FIRST_WORKSPACE, _EXTREMES, *problem.tensors, *problem.results * comparing]
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-        self._memory = _allocate(gpu, sum(sizes))
-        # What rounding left over often saves a second allocation.
-        spare = self._memory.size - sum(sizes)
-        self._workspace = _Memory(None, self._memory.address + sum(sizes), spare)
-        *addresses, self._extremes = (
-            self._memory.address + sum(sizes[:i]) for i in range(len(sizes))
+        self._memory = allocate(gpu, sum(sizes))
+        workspace, self._extremes, *addresses = itertools.accumulate(
+            sizes[:-1], initial=self._memory.address
         )
-        operands, results = len(problem.operands), len(problem.results)
+        self._workspace = Memory(None, workspace, _FIRST_WORKSPACE.nbytes)
+        operands, results = len(problem.operands), len(problem.tensors)
         self._operands = addresses[:operands]
-        self._results = addresses[operands : operands + results], addresses[operands + results :]
-        wait(compiling)
-        for fill, address in zip(fills, self._operands):
-            self._launch(fill, address)
+        self._results = addresses[operands:results], addresses[results:]
+        for seed, (tensor, address) in enumerate(zip(problem.operands, self._operands)):
+            self._launch(_fill_call(tensor, seed, problem.test_data(tensor)), address)
 
     def time(self, plan: extension.Plan, launches: int = 1, rounds: int = 1) -> list[float]:
         """Microseconds a launch, in each round. The plan may be for a smaller problem."""
@@ -118,12 +63,12 @@ class Bench:
         self, plan: extension.Plan, results: Sequence[int], launches: int, rounds: int
     ) -> list[float]:
         if plan.workspace_bytes > self._workspace.size:
-            self._workspace = _Memory(None, 0, 0)  # Frees the old one first.
-            self._workspace = _allocate(self._gpu, plan.workspace_bytes)
+            self._workspace = Memory(None, 0, 0)  # Frees the old one first.
+            self._workspace = allocate(self._gpu, plan.workspace_bytes)
         return plan.time([*self._operands, *results], self._workspace.address, launches, rounds)
 
     def _match(self, tensor: Tensor, first: int, second: int) -> bool:
-        extension.set_bytes(self._gpu.ordinal, self._extremes, 16, 0)
+        extension.set_bytes(self._gpu.ordinal, self._extremes, _EXTREMES.nbytes, 0)
         self._launch(_compare_call(tensor), first, second, self._extremes)
         difference, magnitude = extension.read_doubles(self._gpu.ordinal, self._extremes, 2)
         return difference <= self._problem.tolerance(tensor) * magnitude

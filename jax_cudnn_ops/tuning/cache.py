@@ -12,7 +12,7 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.options import Options, current_options
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.store import Store
+from jax_cudnn_ops.tuning.store import SECTIONS, Store
 
 _MOST_IN_MEMORY = 4096
 _KEYED_OPTIONS = ("route", "selection", "deterministic", "allow_inexact", "workspace_limit")
@@ -51,10 +51,13 @@ def remembered(
     options: Options,
     gpu: Gpu,
     versions: Any,
-    choose: Callable[[], Choice],
+    choose: Callable[[], tuple[Choice, bool]],
     validate: Callable[[Any], Choice | None],
 ) -> Choice:
-    """The known choice, or else `choose`'s. Heuristic choices are not worth a file."""
+    """The known choice, or else `choose`'s. That also says whether its choice is worth a file.
+
+    Heuristic choices are not, and falling back to XLA is not remembered at all.
+    """
     key = _key(problem, options, gpu, versions)
     place = (options.cache_dir, _text(key))
     timed = options.selection != "heuristic"
@@ -68,8 +71,10 @@ def remembered(
             _counts["disk_hits"] += 1
         else:
             _counts["misses"] += 1
-            choice = choose()
-            if store:
+            choice, is_lasting = choose()
+            if choice.route == "reference":
+                return choice
+            if store and is_lasting:
                 store.write(key, dataclasses.asdict(choice))
         _memory[place] = choice
         if len(_memory) > _MOST_IN_MEMORY:
@@ -95,10 +100,10 @@ def cache_info() -> CacheInfo:
 
 
 def clear_cache() -> None:
-    """Forgets every choice, and the code on disk. Programs already compiled keep theirs."""
+    """Forgets every choice, check and compiled kernel. Compiled programs keep their choices."""
     with _lock:
         _memory.clear()
         _counts.clear()
         if folder := current_options().cache_dir:
-            Store(folder, "choices").clear()
-            Store(folder, "code").clear()
+            for section in SECTIONS:
+                Store(folder, section).clear()

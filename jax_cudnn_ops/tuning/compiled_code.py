@@ -1,9 +1,10 @@
 """Compiles GPU code, and keeps it on disk: our kernels', and that of cuDNN engines that compile."""
 
+import atexit
 import base64
 import functools
 import hashlib
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Call
@@ -12,18 +13,20 @@ from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.tuning.store import Store
 
-_compilers = ThreadPoolExecutor(thread_name_prefix="jax_cudnn_ops")
-_in_flight: dict[str, Future[None]] = {}
+atexit.register(extension.wait_for_compilers)
 
 
-def start_compiling(call: Call, gpu: Gpu) -> Future[None]:
-    """Compiles one of our kernels in the background, unless that has begun already."""
-    name = extension.kernel_key(call.attributes, gpu.architecture)
-    if (future := _in_flight.get(name)) is None:
-        future = _compilers.submit(extension.compile_kernel, call.attributes, gpu.architecture)
-        _in_flight[name] = future
-        future.add_done_callback(lambda _: _in_flight.pop(name, None))
-    return future
+def compile_within(seconds: float, calls: Sequence[Call], gpu: Gpu) -> list[bool]:
+    """Compiles our kernels in parallel, and says which were done in time."""
+    # Calls that differ only in their launch share their code.
+    keys = [extension.kernel_key(call.attributes, gpu.architecture) for call in calls]
+    distinct = dict(zip(keys, (call.attributes for call in calls)))
+    done = extension.compile_kernels(list(distinct.values()), gpu.architecture, seconds)
+    return [*map(dict(zip(distinct, done)).__getitem__, keys)]
+
+
+def digest_of(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def ensure_compiled(call: Call, origin: Origin, gpu: Gpu, options: Options) -> None:
@@ -36,13 +39,12 @@ def ensure_compiled(call: Call, origin: Origin, gpu: Gpu, options: Options) -> N
     else:
         name = extension.plan_key(call.attributes)
     store = Store(options.cache_dir, "code")
-    digest = hashlib.sha256(name.encode()).hexdigest()
-    key = {"digest": digest, "gpu": gpu.model, "nvrtc": extension.nvrtc_version()}
+    key = {"digest": digest_of(name), "gpu": gpu.model, "nvrtc": extension.nvrtc_version()}
     if stored := store.read(key, functools.partial(base64.b64decode, validate=True)):
         extension.keep_code(name, stored)
         return
     if is_kernel:
-        start_compiling(call, gpu).result()
+        extension.compile_kernel(call.attributes, gpu.architecture)
     elif extension.find_code(name) is None:
         extension.plan(gpu.ordinal, call.family, call.attributes)
     if code := extension.find_code(name):

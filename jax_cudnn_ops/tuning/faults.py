@@ -17,6 +17,7 @@ _logger = logging.getLogger("jax_cudnn_ops")
 
 
 class Fault(enum.StrEnum):
+    SLOW = "took too long to compile"
     BUILD = "failed to build"
     RUN = "failed to run"
     ANSWER = "gave a wrong answer"
@@ -27,6 +28,8 @@ class Faults:
 
     def __init__(self) -> None:
         self._found: dict[str, Fault] = {}
+        self.first_cause: str | None = None
+        self.abandoned_routes: set[str] = set()
 
     def note(self, problem: Problem, candidate: Candidate, fault: Fault, cause: object) -> None:
         key = f"{problem!r} {candidate.settings}"
@@ -35,6 +38,9 @@ class Faults:
             # Failing is how cuDNN says that an engine does not suit a problem, so that is no news.
             level = logging.WARNING if fault is Fault.ANSWER else logging.INFO
             name = candidate.name or "a candidate"
+            self.first_cause = self.first_cause or f"{name} {fault}: {cause}"
+            if fault is Fault.SLOW:
+                self.abandoned_routes.add(candidate.route.name)
             message = "jax_cudnn_ops: %s %s on %s, and is skipped: %s"
             _logger.log(level, message, name, fault, problem, cause)
 

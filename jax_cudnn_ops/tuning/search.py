@@ -14,6 +14,9 @@ from jax_cudnn_ops.tuning.variants import Variant
 
 # Under "autotune", when the remaining variants are dropped. Compiling our kernels does not count.
 _SECONDS_A_PROBLEM = 0.9
+# When no more candidates are started, unless none has run yet. What is under way then, and the
+# winner's check, must fit in the rest of ten seconds.
+_SECONDS_TO_DEADLINE = 6
 # No kernel moves its tensors this many times as fast as XLA copies them.
 _BEYOND_A_COPY = 1.5
 
@@ -24,9 +27,12 @@ def fastest(
     """The fastest candidate whose results were confirmed."""
     best, best_cost, seconds, is_specialised = None, math.inf, 0.0, False
     hardware, rate = gpu.hardware, gpu.hardware.copied_bytes_a_microsecond
+    deadline = time.monotonic() + _SECONDS_TO_DEADLINE
     for variant in variants:
         settled = best and (variant.last_resorts or is_specialised or seconds > _SECONDS_A_PROBLEM)
-        if settled and options.selection != "exhaustive":
+        if (settled and options.selection != "exhaustive") or (
+            best and time.monotonic() > deadline
+        ):
             break
         overhead = variant.traffic / rate + variant.launches * hardware.launch_microseconds
         floor = variant.problem.nbytes / rate / _BEYOND_A_COPY
@@ -37,7 +43,7 @@ def fastest(
         ]
         if not hopeful:
             continue
-        timer = Timer(variant._replace(routes=hopeful), gpu, options, faults)
+        timer = Timer(variant._replace(routes=hopeful), gpu, options, faults, deadline)
         start = time.monotonic()
         winner = timer.winner(best_cost - overhead)
         seconds += time.monotonic() - start

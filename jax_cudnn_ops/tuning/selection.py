@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
 
@@ -13,12 +14,12 @@ from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS, Problem, Slicing
 from jax_cudnn_ops.core.route import Origin
-from jax_cudnn_ops.tuning.bench import NoRoomError, free_bytes
 from jax_cudnn_ops.tuning.cache import remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.heuristic import ahead_of_time, first_trusted
+from jax_cudnn_ops.tuning.memory import NoRoomError, free_for_programs
 from jax_cudnn_ops.tuning.search import fastest
 from jax_cudnn_ops.tuning.validation import validated
 from jax_cudnn_ops.tuning.variants import Variant, find_variants, refusal, versions
@@ -59,28 +60,45 @@ def _no_candidate(options: Options) -> Choice:
     )
 
 
-def _select(variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = "") -> Choice:
+@functools.lru_cache(1024)
+def _warn_once(problem: Problem, cause: str) -> None:
+    warnings.warn(f"jax_cudnn_ops: XLA will run {problem}, because {cause}", stacklevel=1)
+
+
+def _select(
+    problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = ""
+) -> tuple[Choice, bool]:
+    """The choice, and whether a less busy host would have had no other route to choose."""
     faults = Faults()
     selector = first_trusted if options.selection == "heuristic" else fastest
-    # A fresh thread is outside the caller's trace, so it can allocate arrays.
-    with ThreadPoolExecutor(1) as pool:
-        choice = pool.submit(selector, variants, gpu, options, faults).result()
-    choice = choice or _no_candidate(options)
-    return dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
+    choice = selector(variants, gpu, options, faults) or _no_candidate(options)
+    if choice.unsupported and faults.first_cause:
+        _warn_once(problem, f"every candidate failed. The first, {faults.first_cause}")
+    choice = dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
+    return choice, faults.abandoned_routes <= {choice.route}
+
+
+def _short_of_memory(
+    problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options
+) -> Choice:
+    # Most of what little is free must be left for the program's own results.
+    limit = min(options.workspace_limit, free_for_programs(gpu) // 4)
+    untimed = dataclasses.replace(options, selection="heuristic", workspace_limit=limit)
+    try:
+        return _select(problem, variants, gpu, untimed, " (no memory free for timing)")[0]
+    except NoRoomError:
+        cause = "no device memory is free to check a candidate"
+        _warn_once(problem, cause)
+        return _unsupported(cause)
 
 
 def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
-    select = functools.partial(_select, variants, gpu)
+    select = functools.partial(_select, problem, variants, gpu, options)
     validate = functools.partial(validated, problem, variants, gpu, options)
     try:
-        choice = remembered(
-            problem, options, gpu, versions(variants), lambda: select(options), validate
-        )
+        choice = remembered(problem, options, gpu, versions(variants), select, validate)
     except NoRoomError:
-        # Most of what little is free must be left for the program's own results.
-        limit = min(options.workspace_limit, free_bytes(gpu) // 4)
-        untimed = dataclasses.replace(options, selection="heuristic", workspace_limit=limit)
-        choice = select(untimed, " (no memory free for timing)")
+        choice = _short_of_memory(problem, variants, gpu, options)
     if choice.route != "reference":
         origin = choice.candidate(problem).origin
         ensure_compiled(choice.call(problem, options), origin, gpu, options)
@@ -89,8 +107,10 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
     return choice
 
 
-def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
-    """How each slice of `problem` runs on CUDA. `options` are the effective ones."""
+def choose(
+    problem: Problem, options: Options, slicing: Slicing, devices: Sequence[Any] = ()
+) -> Choice:
+    """How each slice of `problem` runs on those CUDA devices. `options` are the effective ones."""
     if reason := left_to_xla(problem, options):
         return Choice("reference", reason)
     if problem.is_symbolic:
@@ -101,7 +121,7 @@ def choose(problem: Problem, options: Options, slicing: Slicing) -> Choice:
     variants = find_variants(problem, options)
     if not variants:
         return _unsupported(refusal(problem, options))
-    gpu = local_gpu()
+    gpu = local_gpu(devices)
     if gpu is None:
         return ahead_of_time(variants, options) or _no_candidate(options)
     if gpu.fault:

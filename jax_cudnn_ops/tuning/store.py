@@ -16,7 +16,8 @@ T = TypeVar("T")
 
 FORMAT = 1
 # A choice takes about 1 KiB, and compiled code 10 KiB to 1 MiB.
-_MOST_BYTES = {"choices": 32 * 2**20, "code": 2**30}
+_MOST_BYTES = {"choices": 32 * 2**20, "code": 2**30, "checks": 32 * 2**20}
+SECTIONS = tuple(_MOST_BYTES)
 # Listing a folder is slow, so trimming frees this share of it, and waits until that is written.
 _SLACK = 1 / 8
 _NAME_LENGTH = 32

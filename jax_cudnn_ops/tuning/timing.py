@@ -5,33 +5,38 @@ import math
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 
 from tqdm import tqdm
 
 from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.route import Candidate, Origin
 from jax_cudnn_ops.tuning.bench import Bench
-from jax_cudnn_ops.tuning.compiled_code import start_compiling
+from jax_cudnn_ops.tuning.compiled_code import compile_within
 from jax_cudnn_ops.tuning.faults import Fault, Faults, try_plan
 from jax_cudnn_ops.tuning.variants import Variant
-from jax_cudnn_ops.tuning.verification import Built, is_confirmed
+from jax_cudnn_ops.tuning.verification import Built, agrees_with_peers, meets_definition
 
-# Under "autotune", when the remaining candidates are dropped. Compiling does not count.
+# Under "autotune", when a library's remaining candidates are dropped. Compiling does not count.
 _SECONDS_A_VARIANT = 0.7
 _FIXED_COST_US = 200
-# A candidate this many times slower than the best also rules out its engine's other knobs.
+# A candidate this many times slower than the best also rules out others with the same code.
 _HOPELESS = 8
-# After this many such engines, those that cuDNN ranks lower still are not tried.
+# After this many such candidates, those that their library ranks lower still are not tried.
 _MOST_HOPELESS = 2
-# Candidates within this factor of the fastest are timed again, with care.
-_CLOSE = 1.2
+# Candidates within this factor of the fastest are timed again, with care, unless they are so slow
+# that one run says enough.
+_CLOSE, _SLOW_US = 1.2, 20_000
 _MOST_FINALISTS = 5
 _MOST_ROUNDS = 5
 _MICROSECONDS_A_FINALIST = 5000
 _MICROSECONDS_A_ROUND = 300
+
+
+class _ProgressBar(tqdm):
+    monitor_interval = 0  # Its monitor is a thread, which cannot start while Python is exiting.
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,72 +49,81 @@ class Timed(Built):
         return self.time_us + self.postprocess_us
 
 
-def _by_time(timed: Timed) -> float:
+def _by_cost(timed: Timed) -> float:
     return timed.cost_us
 
 
 class _Pruning:
     """Says which of a library's remaining candidates are still worth starting."""
 
-    def __init__(self, options: Options) -> None:
-        self._is_endless = options.selection == "exhaustive"
+    def __init__(self) -> None:
         self._seconds = 0.0
-        self._tried: list[Timed] = []
         self._hopeless: set[object] = set()
 
     def allows(self, candidate: Candidate) -> bool:
-        if self._is_endless or candidate.origin is Origin.OWN_KERNEL:
-            return True
-        has_peer = any(timed.is_independent_of(self._tried[0]) for timed in self._tried)
-        return not (
-            (self._seconds > _SECONDS_A_VARIANT and has_peer)
+        return candidate.origin is Origin.OWN_KERNEL or not (
+            self._seconds > _SECONDS_A_VARIANT
             or (len(self._hopeless) >= _MOST_HOPELESS and candidate.origin is Origin.PRECOMPILED)
             or candidate.code in self._hopeless
         )
 
-    def spend(
-        self, candidate: Candidate, seconds: float, timed: Timed | None, limit_us: float
-    ) -> None:
+    def spend(self, candidate: Candidate, seconds: float, is_hopeless: bool) -> None:
         self._seconds += seconds * (candidate.origin is Origin.PRECOMPILED)
-        if timed:
-            self._tried.append(timed)
-            if timed.time_us > limit_us and candidate.origin is not Origin.OWN_KERNEL:
-                self._hopeless.add(candidate.code)
+        if is_hopeless and candidate.origin is not Origin.OWN_KERNEL:
+            self._hopeless.add(candidate.code)
 
 
 class Timer:
-    """Finds the fastest of one variant's candidates."""
+    """Finds the fastest right candidate of one variant. It starts none after `deadline`."""
 
-    def __init__(self, variant: Variant, gpu: Gpu, options: Options, faults: Faults) -> None:
-        self._variant, self._gpu, self._options, self._faults = variant, gpu, options, faults
-        # Those whose probe was too slow to go on. They can still serve as peers.
-        self._dropped: list[Timed] = []
-        # While the bench is built, cuDNN ranks its engines, and the first time loads them.
-        with ThreadPoolExecutor(1) as pool:
-            bench = pool.submit(Bench, variant.problem, gpu)
-            for postprocess in variant.postprocesses:
-                start_compiling(postprocess.call, gpu)
-            self._candidates = list(variant.candidates(options, gpu))
-            ours = (each for each in self._candidates if each.origin is Origin.OWN_KERNEL)
-            # A failure to compile shows again when the plan is made.
-            wait([start_compiling(each.call(variant.problem, options), gpu) for each in ours])
-        if self._candidates:
-            self._bench = bench.result()
+    def __init__(
+        self, variant: Variant, gpu: Gpu, options: Options, faults: Faults, deadline: float
+    ) -> None:
+        self._problem, self._gpu, self._options, self._faults = (
+            variant.problem,
+            gpu,
+            options,
+            faults,
+        )
+        self._deadline = deadline
+        self._is_compared = operation_of(variant.problem).check is None
+        self._candidates = self._compiled(list(variant.candidates(options, gpu)))
+
+    def _compiled(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Without those of our kernels that are not ready in time."""
+        ours = [each for each in candidates if each.origin is Origin.OWN_KERNEL]
+        if not ours:
+            return candidates
+        calls = [each.call(self._problem, self._options) for each in ours]
+        # A library's candidates need some of the time that is left, in case none of ours is ready.
+        seconds = (self._deadline - time.monotonic()) * (1 if ours == candidates else 0.75)
+        done = compile_within(seconds, calls, self._gpu)
+        late = [each for each, is_done in zip(ours, done) if not is_done]
+        for candidate in late:
+            self._faults.note(self._problem, candidate, Fault.SLOW, f"it had {seconds:.1f} s")
+        return [each for each in candidates if each not in late]
 
     def winner(self, time_to_beat: float) -> Timed | None:
-        if not self._candidates:
-            return None
-        timings = sorted(self._time_once(time_to_beat), key=_by_time)
-        if not timings or timings[0].time_us > _CLOSE * time_to_beat:
-            return None
-        close = [timed for timed in timings if timed.time_us <= _CLOSE * timings[0].time_us]
-        self._time_with_care(close[:_MOST_FINALISTS])
-        timings = sorted((timed for timed in timings if timed.time_us < math.inf), key=_by_time)
-        return next((timed for timed in timings if self._is_confirmed(timed, timings)), None)
+        while self._candidates:
+            self._bench = Bench(self._problem, self._gpu, self._is_compared)
+            ranked = sorted(self._time_once(time_to_beat), key=_by_cost)
+            if not ranked or ranked[0].time_us > _CLOSE * time_to_beat:
+                return None
+            if ranked[0].time_us < _SLOW_US:
+                close = [timed for timed in ranked if timed.time_us <= _CLOSE * ranked[0].time_us]
+                self._time_with_care(close[:_MOST_FINALISTS])
+            if winner := self._first_right(sorted(ranked, key=_by_cost)):
+                return winner
+            if self._is_compared:
+                return None
+            # They were all wrong, so they were no reason to drop the others.
+            tried = [timed.candidate for timed in ranked]
+            self._candidates = [each for each in self._candidates if each not in tried]
+        return None
 
     def _time(self, problem: Problem, candidate: Candidate) -> Timed | None:
-        # An engine may refuse a probe, and yet run the problem.
-        faults = self._faults if problem is self._variant.problem else Faults()
+        # A candidate may refuse a fraction, and yet run the problem.
+        faults = self._faults if problem is self._problem else Faults()
         plan = try_plan(problem, candidate, self._gpu, self._options, faults)
         if plan is None:
             return None
@@ -121,29 +135,38 @@ class Timer:
         return None
 
     def _time_again(self, timed: Timed, launches: int, rounds: int) -> list[float]:
-        with self._faults.skipping(self._variant.problem, timed.candidate, Fault.RUN):
+        with self._faults.skipping(self._problem, timed.candidate, Fault.RUN):
             return self._bench.time(timed.plan, launches, rounds)
         return [math.inf]
 
     def _time_once(self, time_to_beat: float) -> Iterator[Timed]:
-        problem = self._variant.problem
-        probe, pruning = problem.fraction(), _Pruning(self._options)
+        problem, fraction, pruning = self._problem, self._problem.fraction(), _Pruning()
+        is_exhaustive = self._options.selection == "exhaustive"
         # Shown on a terminal only.
-        for candidate in tqdm(self._candidates, f"tuning {problem}", leave=False, disable=None):
-            if not pruning.allows(candidate):
+        for candidate in _ProgressBar(
+            self._candidates, f"tuning {problem}", leave=False, disable=None
+        ):
+            start, has_rival = time.monotonic(), time_to_beat < math.inf
+            if has_rival and start > self._deadline:
+                return
+            if candidate.route.least_us(problem, self._gpu.hardware) >= time_to_beat:
                 continue
-            start = time.monotonic()
+            if has_rival and not is_exhaustive and not pruning.allows(candidate):
+                continue
+            # A running kernel cannot be stopped, so it is first tried on a fraction of the data.
             # What compiles would have to do so twice.
-            worth_probing = candidate.origin is Origin.PRECOMPILED and time_to_beat < math.inf
-            timed = self._time(probe, candidate) if probe and worth_probing else None
+            is_probed = has_rival and candidate.origin is Origin.PRECOMPILED
+            probe = self._time(fraction, candidate) if fraction and is_probed else None
             # A short run's time is mostly fixed cost, so its fraction proves less.
-            if timed and timed.time_us > min(time_to_beat, time_to_beat / 4 + _FIXED_COST_US):
-                self._dropped.append(timed)
+            if probe and probe.time_us > min(time_to_beat, time_to_beat / 4 + _FIXED_COST_US):
+                is_hopeless = probe.time_us > time_to_beat
             elif timed := self._time(problem, candidate):
                 time_to_beat = min(time_to_beat, timed.time_us)
+                is_hopeless = timed.time_us > _HOPELESS * time_to_beat
                 yield timed
-            limit = time_to_beat * (1 if timed in self._dropped else _HOPELESS)
-            pruning.spend(candidate, time.monotonic() - start, timed, limit)
+            else:
+                is_hopeless = False
+            pruning.spend(candidate, time.monotonic() - start, is_hopeless)
 
     def _time_with_care(self, finalists: Sequence[Timed]) -> None:
         launches = min(math.ceil(_MICROSECONDS_A_ROUND / max(finalists[0].time_us, 1)), 20)
@@ -157,17 +180,19 @@ class Timer:
         for finalist, measured in zip(finalists, times):
             finalist.time_us = math.inf if math.inf in measured else statistics.median(measured)
 
-    def _peers(self, timed: Timed, timings: Sequence[Timed]) -> Iterator[Timed]:
-        """Candidates independent of `timed` and of each other, the fastest first."""
-        known = [timed]
-        for other in (*timings, *sorted(self._dropped, key=_by_time)):
-            if all(map(other.is_independent_of, known)):
-                if other in self._dropped:
-                    other = self._time(self._variant.problem, other.candidate) or other
-                if other not in self._dropped:
-                    known.append(other)
-                    yield other
+    def _first_right(self, ranked: Sequence[Timed]) -> Timed | None:
+        ranked = [timed for timed in ranked if timed.time_us < math.inf]
+        if self._is_compared:
+            return next((timed for timed in ranked if self._agrees(timed, ranked)), None)
+        del self._bench  # The check needs its device memory.
+        context = self._problem, self._gpu, self._options, self._faults
+        return next(
+            (timed for timed in ranked if meets_definition(timed.candidate, *context)), None
+        )
 
-    def _is_confirmed(self, timed: Timed, timings: Sequence[Timed]) -> bool:
-        peers = self._peers(timed, timings)
-        return is_confirmed(timed, peers, self._variant.problem, self._bench, self._faults)
+    def _agrees(self, timed: Timed, ranked: Sequence[Timed]) -> bool:
+        peers = [timed]
+        for other in ranked:
+            if all(map(other.is_independent_of, peers)):
+                peers.append(other)
+        return agrees_with_peers(timed, peers[1:], self._problem, self._bench, self._faults)

@@ -5,26 +5,38 @@ from typing import Any
 
 from jax_cudnn_ops.core.custom_call import handler_accepts
 from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.tuning.choice import Choice
+from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.variants import Variant
+from jax_cudnn_ops.tuning.verification import is_trusted
 
 
 def validated(
     problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options, stored: Any
 ) -> Choice | None:
-    """None if its route has withdrawn it. Raises if no tuner could have made it."""
+    """None if it must be made again. Raises if no tuner could have made it."""
     choice = Choice(**stored)
     if choice.route == "reference":
-        return choice
+        return None  # The first release stored failures, which may have been passing ones.
+    operation = operation_of(problem)
+    known = {*operation.rewrites, *(route.name for route in operation.routes)}
+    if not {choice.route, *choice.rewrites} <= known:
+        raise ValueError("it names an unknown route or rewrite")
     ways = {(route.name, variant.rewrites) for variant in variants for route in variant.routes}
     if (choice.route, tuple(choice.rewrites)) not in ways:
-        raise ValueError("its route does not take the problem")
+        return None  # A route or rewrite has stopped taking this problem.
     call = choice.call(problem, options)
     workspace = call.attributes["workspace"]
     if not (isinstance(workspace, int) and 0 <= workspace <= options.workspace_limit):
         raise ValueError("its workspace is not within the limit")
     if not handler_accepts(call):
         raise ValueError("its settings do not fit the problem")
-    return choice if choice.candidate(problem).route.is_current(call, gpu) else None
+    candidate = choice.candidate(problem)
+    if not candidate.route.is_current(call, gpu):
+        return None
+    # Its library's code may never have been checked against the definition.
+    is_right = is_trusted(candidate, choice.rewritten(problem), gpu, options, Faults())
+    return choice if is_right else None

@@ -9,7 +9,7 @@ from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.rewrite import Priority, Rewrite, Rewritten
-from jax_cudnn_ops.core.route import Candidate, Postprocess, Route, Versioned
+from jax_cudnn_ops.core.route import Candidate, Origin, Postprocess, Route, Versioned
 
 
 class Variant(NamedTuple):
@@ -51,7 +51,13 @@ class Variant(NamedTuple):
         limits = (step.most_candidates for step in self.steps if options.selection == "autotune")
         most = min(filter(None, limits), default=None)
         for route in self.routes:
-            yield from route.candidates(self.problem, options, gpu)[:most]
+            offered = route.candidates(self.problem, options, gpu)[:most]
+            is_futile = self.problem.is_tiny and options.selection == "autotune"
+            if is_futile and offered and offered[0].origin is Origin.OWN_KERNEL:
+                # Two are enough to check each other, and more would only take time to compile.
+                codes = list(dict.fromkeys(each.code for each in offered))[:2]
+                offered = [each for each in offered if each.code in codes]
+            yield from offered
 
 
 def _is_allowed(step: Rewritten, options: Options) -> bool:

@@ -206,7 +206,7 @@ def test_any_pool_keeps_its_values_and_gradients(seed, handlers):
     fn = with_gradients(lambda x: lax.reduce_window(x, *arguments))
     dy = normal(rng, jax.eval_shape(lambda: lax.reduce_window(x, *arguments)).shape)
     actual = installed(
-        handlers, fn, dy, x, left=0 if lax.max in arguments else None, selection="heuristic"
+        handlers, fn, dy, x, left=None if lax.add in arguments else 0, selection="heuristic"
     )
     assert_close(actual, in_float64_on_cpu(fn, dy, x))
 
@@ -233,7 +233,6 @@ def test_a_maximum_and_its_gradient_share_one_search(handlers):
 
 LEFT = {
     "ordinary layer": lambda x: dense(x, W),
-    "copying patches": lambda x: lax.conv_general_dilated_patches(x, (3, 3), (1, 1), "SAME"),
     "floats of one type": lambda x: lax.conv_general_dilated(
         x.astype("bfloat16"), x.astype("bfloat16"), (2, 2), "SAME", preferred_element_type="float32"
     ),
@@ -242,7 +241,9 @@ LEFT = {
         x, lax.add, (1, 8, 1, 1), (1,) * 4, [(0, 0), (7, 0), (0, 0), (0, 0)]
     ),
     "barely overlap": pool,
-    "maxima and sums": lambda x: pool(x, lax.min),
+    "minima and sums of floats": lambda x: lax.reduce_window(
+        x.astype("int32"), np.int32(0), lax.add, (1, 3, 3, 1), ONES, "SAME"
+    ),
     "negative padding": lambda x: pool(x, lax.add, padding=[(0, 0), (-1, 0), (0, 0), (0, 0)]),
     "up to 3 spatial axes": lambda x: pool(x, lax.max, (2, 2, 2, 2), ONES),
 }
@@ -274,7 +275,6 @@ def test_what_is_left_to_xla_lowers_as_before_and_says_why(reason):
         lambda x: jnp.cumsum(jnp.tile(x, 64), -1),
         lambda x: lax.cumsum(x, 2, reverse=True),
         lambda x: lax.cummax(x, 1),
-        LEFT["copying patches"],
     ],
 )
 def test_gradients_of_what_is_left_stay_too(fn):

@@ -51,7 +51,7 @@ def test_a_second_process_finds_the_program_in_jaxs_cache(tmp_path):
 @pytest.mark.parametrize("gpu_at_hand", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_an_export_for_cuda_round_trips(gpu_at_hand, monkeypatch):
     if not gpu_at_hand:
-        monkeypatch.setattr(selection, "local_gpu", lambda: None)
+        monkeypatch.setattr(selection, "local_gpu", lambda *_: None)
     with jco.install():
         export = functools.partial(jax.export.export, jax.jit(STEP), platforms=("cpu", "cuda"))
         with pytest.raises(ValueError, match="jax_cudnn_ops"):

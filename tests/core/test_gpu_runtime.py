@@ -20,7 +20,7 @@ from jax_cudnn_ops.ops.convolution.cudnn import ROUTE
 from jax_cudnn_ops.tuning import selection
 from jax_cudnn_ops.tuning.bench import Bench
 
-from support import assert_close, in_float64_on_cpu, normal, python, run, with_gradients
+from support import NHWC, assert_close, in_float64_on_cpu, normal, python, run, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -87,21 +87,47 @@ def test_one_cudnn_beside_pytorch_and_a_clean_exit_with_work_in_flight(imports):
     assert python(program, JAX_CUDNN_OPS_CACHE_DIR="none", JAX_CUDNN_OPS_STRICT=1) == "1 1\n"
 
 
-def test_tuning_with_the_pool_nearly_full():
-    program = """
+@pytest.mark.parametrize(
+    ("spare", "reason", "entries"), [(2, "heuristic (no memory", 0), (8, "fastest", 1)]
+)
+def test_tuning_with_little_memory_outside_the_pool(spare, reason, entries):
+    program = f"""
         import jax, jax.numpy as jnp, jax_cudnn_ops as jco
+        jco._extension.free_bytes = lambda ordinal: 2**28 + 2**26  # Other tests share the GPU.
         stats = jax.devices()[0].memory_stats
         x, w = jnp.ones((192, 128, 128, 32), "bfloat16"), jnp.ones((32, 32, 3, 3), "bfloat16")
         room = stats()["bytes_limit"] - stats()["bytes_in_use"]
-        model = jnp.zeros(room - 2 * x.nbytes, "uint8").block_until_ready()
+        model = jnp.zeros(room - {spare} * x.nbytes, "uint8").block_until_ready()
         layer = lambda x, w: jco.nn.conv(x, w, channels_last=True)
         (row,) = jco.explain(layer, x, w)
         print(row.reason, jax.jit(layer)(x, w)[0, 0, 0, 0], jco.cache_info().entries)
     """
-    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": 0.05}
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_CLIENT_MEM_FRACTION": 0.03}
     printed = python(program, **pool, JAX_CUDNN_OPS_CACHE_DIR="none")
-    assert printed.startswith("heuristic (no memory free for timing)")
-    assert printed.endswith(" 288 0\n")
+    assert printed.startswith(reason)
+    assert printed.endswith(f" 288 {entries}\n")
+
+
+@pytest.mark.parametrize("fusion", [None, False, True])
+@pytest.mark.parametrize(("route", "groups"), [("cudnn", 1), ("auto", 16)])
+def test_operands_and_results_that_start_at_odd_elements(route, groups, fusion):
+    shapes = (2, 8, 8, 16), (3, 3, 16 // groups, 16)
+
+    def layers(module, flat, offsets):
+        def one(results, at):
+            x, w = (lax.dynamic_slice(flat, (at,), (np.prod(s),)).reshape(s) for s in shapes)
+            y = module.conv_general_dilated(x, w, (1, 1), "SAME", None, None, NHWC, groups)
+            return lax.dynamic_update_slice(results, y.ravel(), (2049 * at,)), y
+
+        return lax.scan(one, jnp.zeros(2049 * 8, flat.dtype), offsets.astype("int32"))
+
+    flat, offsets = normal(rng, 4096, "bfloat16"), np.array([1, 3, 0, 7])
+    flags = {} if fusion is None else {"xla_gpu_enable_dynamic_slice_fusion": fusion}
+    step = jax.jit(lambda *arrays: layers(jco, *arrays), compiler_options=flags)
+    expected = in_float64_on_cpu(lambda *arrays: layers(lax, *arrays), flat, offsets)
+    with jco.options(route=route, strict=True):
+        for _ in range(3):  # Later runs replay a CUDA graph.
+            assert_close(jax.device_get(step(flat, offsets)), expected)
 
 
 def test_plans_are_shared_and_freed_with_their_executables():
@@ -187,7 +213,7 @@ def test_a_program_from_another_gpu_takes_a_heuristic_engine(monkeypatch):
 
 
 def test_a_program_lowered_without_a_gpu_runs_on_one(monkeypatch):
-    monkeypatch.setattr(selection, "local_gpu", lambda: None)
+    monkeypatch.setattr(selection, "local_gpu", lambda *_: None)
     actual = run(with_gradients(nn.conv), DY, X, W)
     assert_close(actual, in_float64_on_cpu(with_gradients(lax_conv), DY, X, W))
     x, w = (np.full(array.shape, 127, "int8") for array in (X, W))
@@ -210,7 +236,7 @@ def test_the_tuners_comparison_sees_wrong_and_unwritten_results():
         settings = ROUTE.propose(changed, options, local_gpu())[0]
         return extension.plan(local_gpu().ordinal, *ROUTE.call(changed, options, settings))
 
-    bench = Bench(problem, local_gpu())
+    bench = Bench(problem, local_gpu(), comparing=True)
     assert bench.agree(plan(), plan())
     assert not bench.agree(plan(), plan(low=(1, 1), image=(7, 7)))
     assert not bench.agree(plan(batch=5), plan(batch=5))

@@ -1,6 +1,5 @@
 """The C++ handlers' checks and stages: on a GPU, or else on mocks of its libraries."""
 
-import json
 import re
 from pathlib import Path
 
@@ -11,28 +10,14 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import handler_accepts
 
-from support import ON_GPU, assert_call_fits, python
+from support import ON_GPU, assert_call_fits
 from support.forcing import SOME_GPU, every_candidate
 from support.hand_made_calls import SPOILED_BUFFERS, sound_calls
+from support.processes import only_on_mocks, with_handlers
 from support.random_problems import FAMILIES, problems_in, random_case
 
 CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
 CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
-only_on_mocks = pytest.mark.skipif(ON_GPU, reason="the real libraries are loaded")
-
-
-def with_handlers(program):
-    """Runs a program in a new process, and returns its variable `result`."""
-    start = f"""
-        import json, sys
-        import jax, numpy as np
-        from support import mock_nvidia as mock
-        from support.hand_made_calls import *
-        from jax_cudnn_ops import _extension as extension
-        {"" if ON_GPU else "mock.load()"}
-    """
-    end = "\n        print(json.dumps(result))"
-    return json.loads(python(start + program + end, JAX_CUDNN_OPS_CACHE_DIR="none"))
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +230,7 @@ def test_a_broken_cudnn_gives_one_warning_and_leaves_no_choice_behind(function, 
 @only_on_mocks
 @pytest.mark.parametrize(
     ("free_bytes", "expected"),
-    [(2**34, r"reference: .*skipped: \d+ failed to run"), (2**20, "shortage: cudnnBackendExecute")],
+    [(2**34, r"reference: .*skipped: \d+ failed to run"), (2**29, "shortage: cudnnBackendExecute")],
 )
 def test_a_greedy_engine_is_skipped_and_a_true_shortage_is_raised(free_bytes, expected):
     outcome = with_handlers(f"""

@@ -32,7 +32,9 @@ X = np.ones((1, 4, 8), "float32")
         ("workspace_limit", "1_000", 1000),
         ("workspace_limit", 0, 0),
         ("cache_dir", "~/my cache", Path.home() / "my cache"),
-        ("cache_dir", "None", None),
+        *(("cache_dir", word, None) for word in ("None", "off", "0", "No", False)),
+        ("cache_dir", "ON", Options().cache_dir),
+        ("cache_dir", "./off", Path("off").absolute()),
     ],
 )
 def test_values_as_people_type_them(name, typed, meant):
@@ -52,6 +54,8 @@ def test_values_as_people_type_them(name, typed, meant):
         {"workspace_limit": True},
         {"workspace_limit": "1e400"},
         {"cache_dir": 3},
+        {"cache_dir": "gs://bucket/cache"},
+        {"cache_dir": Path("s3://bucket/cache")},
         {"rout": "auto"},
     ],
     ids=str,
@@ -81,14 +85,32 @@ def test_the_environment_is_read_at_import():
         ("", False),
         ("--xla_gpu_deterministic_ops=true", True),
         ("--xla_dump_to=/tmp --xla_gpu_exclude_nondeterministic_ops", True),
+        ("--xla_gpu_deterministic_ops='true'", True),
         ("--xla_gpu_deterministic_ops=false", False),
     ],
 )
-def test_deterministic_follows_xlas_flags(flags, expected, monkeypatch):
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_deterministic_follows_xlas_flags(flags, expected, in_a_file, monkeypatch, tmp_path):
+    if in_a_file:
+        (tmp_path / "my flags").write_text(flags.replace(" ", "\n"))
+        flags = str(tmp_path / "my flags")
     monkeypatch.setenv("XLA_FLAGS", flags)
     assert current_options().deterministic == expected
     with jco.options(deterministic=False):
         assert current_options().selection == "autotune"
+
+
+@pytest.mark.parametrize("folder", ["", "/somewhere"])
+def test_it_imports_without_a_home_directory(folder):
+    program = """
+        import os, pwd
+        for name in ("HOME", "XDG_CACHE_HOME"):
+            os.environ.pop(name, None)
+        pwd.getpwuid = {}.__getitem__
+        import jax_cudnn_ops as jco
+        print(jco.cache_info().path)
+    """
+    assert python(program, JAX_CUDNN_OPS_CACHE_DIR=folder) == f"{folder or None}\n"
 
 
 def test_a_changed_option_reaches_functions_jitted_earlier():

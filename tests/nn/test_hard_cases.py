@@ -203,3 +203,35 @@ def test_the_bias_gradient_is_summed_in_float32():
     for layer in (nn.conv, nn.conv_transpose):
         _, pullback = jax.vjp(functools.partial(layer, x, w), bias)
         assert pullback(x)[0].item() == 4096
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float8_e4m3fn", "complex64"])
+def test_max_pool_takes_what_lax_takes(dtype):
+    x = jnp.array([[[0, 0, 0, 1, 1, 0]]], dtype)
+    y, at = nn.max_pool(x, 2, return_indices=True)
+    assert (y.dtype, at.ravel().tolist()) == (x.dtype, [0, 3, 4])
+    assert y.ravel().tolist() == nn.max_pool(x, 2).ravel().tolist() == [0, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "int32", "int8"])
+def test_convolutions_take_what_lax_takes(dtype):
+    rng = np.random.default_rng(0)
+    x, w, bias = (
+        (rng.integers(-9, 9, s) * (1 + 2j if "complex" in dtype else 1)).astype(dtype)
+        for s in ((2, 3, 7), (3, 3, 2), (3,))
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = lax.conv(x, w, (1,), "VALID") + bias[:, None]
+        transposed = lax.conv_transpose(x, w, (2,), "VALID", None, ("NCH", "OIH", "NCH"), True)
+    np.testing.assert_array_equal(nn.conv(x, w, bias), expected, strict=True)
+    np.testing.assert_array_equal(nn.conv_transpose(x, w, stride=2), transposed, strict=True)
+
+
+def test_functions_of_complex_numbers():
+    z = np.array([[[1 + 2j, -0.5j, 0.25, 1j]]])
+    for ours, theirs in (
+        (nn.tanh, jnp.tanh),
+        (nn.sigmoid, jax.nn.sigmoid),
+        (lambda z: nn.avg_pool(z, 1), lambda z: z),
+    ):
+        np.testing.assert_allclose(with_gradients(ours)(z, z), with_gradients(theirs)(z, z))

@@ -3,6 +3,7 @@
 import faulthandler
 import functools
 import json
+import time
 import zlib
 
 import jax
@@ -12,6 +13,7 @@ import pytest
 from jax import lax
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.tuning import selection
 
 from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
 from support.differential import assert_within_bounds, check, random_options
@@ -26,18 +28,19 @@ from support.random_problems import (
 
 # How many of every hundred problems each family gets.
 SHARES = dict.fromkeys(FAMILIES, 2) | {
-    "conv_general_dilated": 24,
-    "lax_conv_transpose": 6,
-    "conv": 10,
-    "real_layer": 4,
-    "conv_transpose": 6,
-    "max_pool": 10,
-    "avg_pool": 10,
-    "adaptive_avg_pool": 4,
-    "adaptive_max_pool": 4,
-    "local_response_norm": 6,
-    "softmax": 4,
-    "log_softmax": 4,
+    "extreme": 22,
+    "conv_general_dilated": 16,
+    "lax_conv_transpose": 4,
+    "conv": 8,
+    "real_layer": 3,
+    "cancelling": 4,
+    "conv_transpose": 4,
+    "max_pool": 7,
+    "avg_pool": 7,
+    "wide_pool": 3,
+    "adaptive_avg_pool": 3,
+    "adaptive_max_pool": 3,
+    "local_response_norm": 4,
 }
 SECONDS_A_PROBLEM = 600
 
@@ -60,6 +63,22 @@ def _ended_if_it_hangs():
     faulthandler.cancel_dump_traceback_later()
 
 
+@pytest.fixture(autouse=True)
+def _tuning_times(monkeypatch, record_property):
+    """For the summary that conftest.py prints."""
+
+    def timed(problem, *rest):
+        start = time.monotonic()
+        choice, is_lasting = select(problem, *rest)
+        record_property(
+            "tuned", (time.monotonic() - start, str(problem), choice.route, choice.reason)
+        )
+        return choice, is_lasting
+
+    select = selection._select
+    monkeypatch.setattr(selection, "_select", timed)
+
+
 def test_a_random_problem(family, seed):
     rng = np.random.default_rng([zlib.crc32(family.encode()), seed])
     case = random_case(family, rng)
@@ -68,10 +87,10 @@ def test_a_random_problem(family, seed):
 
 def test_a_random_problem_under_install(install_seed, handlers):
     rng = np.random.default_rng([3, install_seed])
-    case, selection = case_for_install(rng), pick(rng, "autotune", "heuristic")
+    case, mode = case_for_install(rng), pick(rng, "autotune", "heuristic")
     step = with_gradients(case.ours)
     assert_within_bounds(
-        case, installed(handlers, step, case.cotangent, *case.arrays, selection=selection)
+        case, installed(handlers, step, case.cotangent, *case.arrays, selection=mode)
     )
 
 
@@ -123,12 +142,15 @@ def test_the_bounds_catch_a_small_fault(dtype, spoil):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "max_unpool"])
+@pytest.mark.parametrize(
+    "family", [f for f in FAMILIES if f not in ("max_unpool", "extreme", "cancelling")]
+)
 def test_deterministic_gives_one_set_of_bits_in_20_runs_and_two_processes(family, tmp_path):
     program = """
         import hashlib, json, sys
         import jax, numpy as np
         import jax_cudnn_ops as jco
+from jax_cudnn_ops.tuning import selection
         from jax_cudnn_ops import _extension as extension
         from support.random_problems import random_case
         from support import with_gradients

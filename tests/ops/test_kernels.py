@@ -19,13 +19,13 @@ from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.ops.convolution import banded, direct
 from jax_cudnn_ops.ops.convolution.nan_repair import nan_repair
 from jax_cudnn_ops.ops.convolution.problem import Convolution
-from jax_cudnn_ops.ops.pooling import tiled
+from jax_cudnn_ops.ops.pooling import separable, tiled
 from jax_cudnn_ops.ops.pooling.reference import positions_of
 from jax_cudnn_ops.ops.softmax import kernel as softmax_kernel
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 from support import ON_GPU, assert_close, host, load_nvrtc, normal, pick
-from support.hand_made_calls import problem_of
+from support.hand_made_calls import problem_of, sound_calls
 
 
 @pytest.fixture(autouse=True)
@@ -132,9 +132,12 @@ def calls(dtype, architecture=90):
         for layout in ({}, {"channels_last": True, "features_last": True})
     ]
     yield from (nan_repair(problem).call for problem in convolutions[1:3])
+    wide = [dataclasses.replace(p, window=(100, 7), low=(96, 3)) for p in pools if not p.adaptive]
+    wide.append(problem_of(lambda: nn.avg_pool(jnp.zeros((1, 1, 5000), dtype), 2000, 1)))
     gpu = Gpu(None, 0, "", architecture)
     for route, problems in (
         (tiled.ROUTE, pools),
+        (separable.ROUTE, wide),
         (softmax_kernel.ROUTE, softmaxes),
         (direct.ROUTE, convolutions),
         (banded.ROUTE, convolutions),
@@ -159,8 +162,16 @@ def calls(dtype, architecture=90):
 )
 def test_every_kernel_compiles(architecture, dtype):
     helpers = [tuners_kernel(name, dtype) for name in ("fill", "compare")]
+    described = {
+        **sound_calls()["convolution"][1].attributes,
+        "dtype": dtype,
+        "result_dtype": dtype,
+    }
+    del described["slice_bytes"]
+    helpers.append(described | {"kernel": "check", "ELEMENT": dtype, "RESULT": dtype})
     kernels = [call.attributes for call in calls(dtype, architecture)] + helpers
     expected = {"pooling", "softmax", "direct", "direct_gradient", "mend", "fill", "compare"}
+    expected |= {"separable_pooling", "check"}
     if architecture >= 80 and dtype.endswith("16"):
         expected |= {"banded", "banded_gradient"}
     assert {attributes["kernel"] for attributes in kernels} == expected
@@ -190,6 +201,16 @@ def test_compiling_leaves_the_stack_limit_alone():
             seen.add(resource.getrlimit(resource.RLIMIT_STACK))
     compiling.result()
     assert len(seen) == 1
+
+
+@pytest.mark.usefixtures("_nvrtc")
+def test_compilations_that_are_not_done_in_time_are_abandoned():
+    kernels = [call.attributes for call in calls("float16", 89)]
+    assert not any(extension.compile_kernels(kernels, 89, 0))
+    extension.wait_for_compilers()
+    assert not extension.find_code(extension.kernel_key(kernels[-1], 89))
+    assert all(extension.compile_kernels(kernels[:3], 89, 600))
+    assert all(extension.find_code(extension.kernel_key(kernel, 89)) for kernel in kernels[:3])
 
 
 def test_attributes_cannot_carry_code():

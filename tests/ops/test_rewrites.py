@@ -92,7 +92,7 @@ def test_the_integer_fallback_for_cuda(seed):
         operands = [
             jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands
         ]
-        by_taps = jax.jit(functools.partial(run_on_cuda, problem, Options()))(*operands)
+        by_taps = jax.jit(functools.partial(run_on_cuda, problem))(*operands)
         np.testing.assert_array_equal(by_taps, reference(problem, *operands), strict=True)
 
 

@@ -23,7 +23,7 @@ from support.stored_layers import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("error:jax_cudnn_ops")
 # How many of a layer's passes are tuned again, because a route or rewrite is new or has changed.
-OUTDATED = {}
+OUTDATED = {"stem": 3, "wide_stem": 3, "to_rgb": 1}
 
 
 @pytest.fixture
@@ -46,12 +46,13 @@ def test_a_layer_runs_by_its_stored_choices(name):
     with host.handlers(), pytest.MonkeyPatch.context() as patch, jco.install():
         fake = FakeGpu(patch)
         fake.gpu = dataclasses.replace(fake.gpu, model="Stand-in GPU")
-        patch.setattr(selection, "_select", lambda *_: Choice("reference", "tuned again"))
+        patch.setattr(selection, "_select", lambda *_: (Choice("reference", "tuned again"), False))
         before = len(host.slices_run)
         actual = jax.device_get(jax.jit(lambda *arrays: layer.step(*arrays))(*layer.arguments()))
     _, found, tuned, *_ = jco.cache_info()
     assert tuned == OUTDATED.get(name, 0)
-    assert len(host.slices_run) - before >= found > 0
+    assert found + tuned > 0
+    assert len(host.slices_run) - before >= found
     layer.assert_right(actual)
 
 

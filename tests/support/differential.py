@@ -54,7 +54,7 @@ def assert_within_bounds(case, actual, inexact=False):
 
 def random_options(rng, case):
     options = {
-        "route": pick(rng, *["auto"] * 4, "cudnn", "cudnn", "reference"),
+        "route": pick(rng, *case.routes),
         "selection": pick(rng, *["autotune", "heuristic"] * 20, "exhaustive"),
     }
     rare = [{"deterministic": True}, {"workspace_limit": pick(rng, 0, 2**16)}]
@@ -65,7 +65,7 @@ def random_options(rng, case):
 def run_as_served(case, fn, *args, **options):
     """Proves that our handlers ran, wherever the options leave a candidate for the case."""
     served = options["route"] in case.served_by
-    if served and {"deterministic", "workspace_limit"} & set(options):
+    if served and (case.may_fall_back or {"deterministic", "workspace_limit"} & set(options)):
         with contextlib.suppress(jco.UnsupportedError):
             return run(fn, *args, **options)
         served = False

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 import types
-from concurrent.futures import Future
 
 import jax
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.tuning import heuristic, selection, timing
+from jax_cudnn_ops.tuning import selection, timing, verification
 
 
 @dataclasses.dataclass
@@ -29,23 +28,36 @@ class FakeGpu:
     def __init__(self, monkeypatch):
         self.engines = [Engine(30), Engine(10), Engine(20)]
         self.timed = []  # (engine, batch)
-        self.compiled = []  # Calls.
-        self.has_room = True
+        self.checked = []  # The same.
+        self.kernel, self.kernel_seconds = Engine(5), 0  # Each of ours, and its time to compile.
+        self.by_tile = {}  # Those of our kernels that differ.
+        self.has_room = True  # For timing.
+        self.checkable_batch = math.inf
         self.gpu = Gpu(jax.devices("cpu")[0], 0, "Fake GPU", 90, 91900)
-        monkeypatch.setattr(selection, "local_gpu", lambda: self.gpu)
+        monkeypatch.setattr(selection, "local_gpu", lambda *_: self.gpu)
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
-        monkeypatch.setattr(selection, "free_bytes", lambda gpu: 2**20)
+        monkeypatch.setattr(extension, "check_bytes", lambda plan, description: plan.batch)
+        monkeypatch.setattr(extension, "check_convolution", self._check)
+        monkeypatch.setattr(verification, "allocate", self._allocate)
+        monkeypatch.setattr(selection, "free_for_programs", lambda gpu: 2**20)
         monkeypatch.setattr(selection, "ensure_compiled", lambda *_: None)
-        for module in (timing, heuristic):
-            monkeypatch.setattr(module, "Bench", self._bench)
-        monkeypatch.setattr(timing, "start_compiling", self._compile)
+        monkeypatch.setattr(timing, "Bench", self._bench)
+        monkeypatch.setattr(timing, "compile_within", self._compile)
 
-    def _compile(self, call, gpu):
-        self.compiled.append(call)
-        done = Future()
-        done.set_result(None)
-        return done
+    def _compile(self, seconds, calls, gpu):
+        return [self.kernel_seconds <= seconds] * len(calls)
+
+    def _allocate(self, gpu, batch):
+        if batch > self.checkable_batch:
+            raise selection.NoRoomError
+        return types.SimpleNamespace(address=0)
+
+    def _check(self, plan, description, memory):
+        self.checked.append((plan.id, plan.batch))
+        if plan.answer == "fails":
+            raise jco.CudnnError("execution failed")
+        return None if plan.answer == "right" else "some elements are wrong"
 
     def _rank(self, ordinal, attributes, exhaustive):
         return [
@@ -54,14 +66,18 @@ class FakeGpu:
         ]
 
     def _plan(self, ordinal, family, attributes):
-        engine = self.engines[attributes["engine"]]
+        engine = self.engines[attributes["engine"]] if "engine" in attributes else self.kernel
+        engine = self.by_tile.get(str(attributes.get("TILE")), engine)
         if not engine.builds:
             raise jco.CudnnError("not supported")
+        sizes = extension.describe_launch(attributes) if family == "kernel" else engine
         return types.SimpleNamespace(
-            **vars(engine), id=attributes["engine"], batch=attributes["image"][0]
+            **vars(engine) | {"workspace_bytes": sizes.workspace_bytes},
+            id=attributes.get("engine"),
+            batch=attributes.get("BATCH") or attributes.get("image", [1])[0],
         )
 
-    def _bench(self, problem, gpu):
+    def _bench(self, problem, gpu, comparing):
         if not self.has_room:
             raise selection.NoRoomError
 

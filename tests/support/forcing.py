@@ -84,7 +84,7 @@ def in_every_way(fn, *args):
     """
     rng, choices, results = np.random.default_rng(0), {}, []
 
-    def choose(problem, options, slicing):
+    def choose(problem, options, slicing, devices):
         problem = problem.one_slice(slicing)
         if problem not in choices:
             ways = {(r.name, v.rewrites): (r, v) for r, v in ways_of(problem).values()}

@@ -17,10 +17,16 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.adoption.equations import replacement_for
 
 from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
-from support.lax_arguments import random_convolution, random_pool, random_transposed_convolution
+from support.lax_arguments import (
+    extreme_convolution,
+    random_convolution,
+    random_pool,
+    random_transposed_convolution,
+)
 
 torch.set_num_threads(1)
 BOTH = ("auto", "cudnn")
+OURS = ("auto", "auto", "cudnn")
 
 
 @dataclasses.dataclass
@@ -35,6 +41,8 @@ class Case:
     served_by: tuple = BOTH  # The values of `route` under which a handler must run.
     tf32: bool = False
     admits_inexact: bool = False
+    routes: tuple = (*["auto"] * 4, "cudnn", "cudnn", "reference")  # To draw from.
+    may_fall_back: bool = False  # cuDNN need not have an engine for it.
     with_indices: tuple | None = None  # A max pool that also gives indices, and its results.
 
     def in_float64(self, function):
@@ -167,7 +175,7 @@ def conv(rng):
     )
 
 
-def real_layer(rng):
+def real_shapes(rng):
     """Large enough for several blocks, and shaped so that each rewrite and kernel competes."""
     channels, features, groups, window, stride = pick(
         rng,
@@ -184,12 +192,42 @@ def real_layer(rng):
         (1, 1, 1, (201,), 1),
     )
     extents = [(700, 1024), (28, 37, 48), (9, 12)][len(window) - 1]
-    return conv_case(
-        rng,
+    return (
         (pick(rng, 3, 4), channels, *sizes(rng, len(window), *extents)),
         (features, channels // groups, *window),
         (stride, [0 if k == stride else k // 2 for k in window], 1, groups),
     )
+
+
+def real_layer(rng):
+    return conv_case(rng, *real_shapes(rng))
+
+
+def cancelling(rng):
+    """Signs alternate along one axis, so partial sums dwarf the whole. In f32 they are exact."""
+
+    def draw(shape, alternates):
+        values, axis = rng.integers(1, 8, shape), rng.integers(len(shape))
+        signs = (-1) ** np.indices(shape, sparse=True)[pick(rng, axis, -1)]
+        return (values * signs if alternates else values).astype(dtype)
+
+    x_shape, w_shape, (stride, padding, _, groups) = real_shapes(rng)
+    dtype, channels_last = jnp.dtype(pick(rng, "float16", "bfloat16")), pick(rng, False, True)
+    geometry = {"stride": stride, "padding": padding, "groups": groups}
+    theirs = functools.partial(getattr(F, f"conv{len(x_shape) - 2}d"), **geometry)
+    ours = functools.partial(nn.conv, **geometry, channels_last=channels_last)
+    x, w = draw(x_shape, False) / dtype.type(8), draw(w_shape, True)
+    y_shape = theirs(torch.zeros(x_shape), torch.zeros(w_shape)).shape
+    arrays = [to_last(x.astype(dtype), channels_last), w]
+    case = convolution_case(rng, ours, arrays, by_torch(theirs, [0] * channels_last), None)
+    cotangent = to_last(draw(y_shape, True), channels_last)
+    # XLA's sums are not ours to bound.
+    return dataclasses.replace(case, cotangent=cotangent, routes=OURS, admits_inexact=False)
+
+
+def extreme(rng):
+    case = drop_in("conv_general_dilated", extreme_convolution, rng)
+    return dataclasses.replace(case, routes=OURS, may_fall_back=True)
 
 
 def conv_transpose(rng):
@@ -271,6 +309,19 @@ def avg_pool(rng):
     arguments = (*random_window(rng, rank), ceil_mode, pick(rng, False, True), divisor)
     served_by = ("auto",) if ceil_mode or divisor else BOTH
     return pool_case(rng, "avg_pool", random_image(rng, rank), arguments, served_by)
+
+
+def wide_pool(rng):
+    size, window = pick(rng, ((1500,), (pick(rng, 64, 700),)), ((20, 27), sizes(rng, 2, 7, 9, 13)))
+    shape = (2, pick(rng, 1, 3, 16), *size)
+    image = np.round(4 * normal(rng, shape)).astype(jnp.dtype(pick(rng, *FLOATS)))
+    arguments = (window, pick(rng, 1, 1, 2, 3), [pick(rng, 0, k // 2) for k in window])
+    name, rest = pick(
+        rng, ("max_pool", (1, False)), ("avg_pool", (False, pick(rng, False, True), None))
+    )
+    return dataclasses.replace(
+        pool_case(rng, name, image, arguments + rest, BOTH), routes=("auto",)
+    )
 
 
 def adaptive_pool(name, rng):
@@ -373,6 +424,7 @@ FAMILIES = {
         make.__name__: make
         for make in (conv, real_layer, conv_transpose, max_pool, avg_pool, max_unpool)
     },
+    **{make.__name__: make for make in (cancelling, extreme, wide_pool)},
     **named(adaptive_pool, "adaptive_avg_pool", "adaptive_max_pool"),
     "local_response_norm": local_response_norm,
     **named(softmax, "softmax", "log_softmax"),
@@ -396,10 +448,10 @@ def case_for_install(rng):
         case = draw(rng)
         traced = jax.make_jaxpr(with_gradients(case.ours))(case.cotangent, *case.arrays)
         replacements = [
-            replacement_for(e.primitive.name, *map(avals, (e.invars, e.outvars)), e.params)
+            replacement_for(e.primitive, *map(avals, (e.invars, e.outvars)), e.params)
             for e in traced.eqns
         ]
-        sums = [t for t in replacements if t and t.problem.op != "max_pool"]
+        sums = [t for t in replacements if t and t.problem.op not in ("max_pool", "min_pool")]
         if sums and not any(t.left or t.problem.is_empty for t in sums):
             return case
 

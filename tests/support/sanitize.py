@@ -12,7 +12,6 @@ import itertools
 import os
 import subprocess
 import sys
-from concurrent.futures import wait
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 
@@ -21,7 +20,7 @@ import numpy as np
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Call
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.tuning.compiled_code import start_compiling
+from jax_cudnn_ops.tuning.compiled_code import compile_within
 
 from support import load_nvrtc, pick
 from support.convolution_classes import KINDS, any_direct, large_windows
@@ -124,7 +123,7 @@ def launch(what, seeds):
         extension.keep_code(
             extension.kernel_key(calls[0].attributes, device.gpu.architecture), RACE
         )
-    wait([start_compiling(call, device.gpu) for call in calls])
+    compile_within(600, calls, device.gpu)
     for call in calls:
         device.launch(call)
     counts = collections.Counter(call.attributes["kernel"] for call in calls)

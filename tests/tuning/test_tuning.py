@@ -12,7 +12,7 @@ from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.core import gpu
-from jax_cudnn_ops.tuning import cache, timing
+from jax_cudnn_ops.tuning import cache, selection, timing
 from jax_cudnn_ops.tuning.store import Store
 
 from support import cuda_text
@@ -23,6 +23,7 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 @pytest.fixture
 def fake(monkeypatch):
+    selection._warn_once.cache_clear()
     return FakeGpu(monkeypatch)
 
 
@@ -92,12 +93,6 @@ def test_a_flawed_engine_is_skipped_and_reported(fake, flaw, fault, level, caplo
     assert f"engine 1 {fault} on conv bfloat16 2x64x8x8" in caplog.text
 
 
-def test_a_wrong_peer_is_reported_too(fake, caplog):
-    fake.engines[2].answer = "wrong"
-    assert engine((2, 8, 8, 64), features=64) == 1
-    assert "engine 2 gave a wrong answer" in caplog.text
-
-
 def test_the_heuristic_choice_skips_and_reports_what_does_not_build(fake, caplog):
     fake.engines[0].builds = False
     with caplog.at_level("INFO", "jax_cudnn_ops"):
@@ -105,46 +100,132 @@ def test_the_heuristic_choice_skips_and_reports_what_does_not_build(fake, caplog
     assert re.search(r"engine 0 failed to build on conv .*: not supported", caplog.text)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(
-    ("answers", "chosen", "reports"),
+    ("answer", "chosen", "reports"),
     [
-        (("right", "right", "right"), 0, []),
-        (("wrong", "right", "right"), 1, ["engine 0 gave a wrong answer"]),
-        (("fails", "right", "right"), 1, ["engine 0 failed to run"]),
-        (("right", "wrong", "right"), 0, ["engine 1 gave a wrong answer"]),
-        (("right", "fails", "right"), 0, ["engine 1 failed to run"]),
+        ("right", 0, []),
+        ("wrong", 1, ["engine 0 gave a wrong answer"]),
+        ("fails", 1, ["engine 0 failed to run"]),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("options", [{"selection": "heuristic"}, {"deterministic": True}], ids=str)
-def test_the_heuristic_choice_checks_an_engine_that_compiles(
-    fake, options, answers, chosen, reports, caplog
+def test_the_heuristic_choice_checks_its_engine(
+    fake, options, answer, chosen, reports, compiles, caplog
 ):
-    fake.engines = [Engine(30 - i, answer=a, compiles=i == 0) for i, a in enumerate(answers)]
+    fake.engines[0] = Engine(30, answer=answer, compiles=compiles)
     with caplog.at_level("INFO", "jax_cudnn_ops"):
         assert engine(**options) == chosen
     assert re.findall(r"jax_cudnn_ops: (.*) on conv", caplog.text) == reports
 
 
-def test_engines_that_compile_do_not_check_the_heuristic_choice(fake):
-    fake.engines = [*[Engine(10, answer="wrong", compiles=True)] * 2, Engine(20)]
-    assert engine(selection="heuristic") == 2
+@pytest.mark.parametrize("selection", ["autotune", "heuristic"])
+def test_an_engine_is_checked_once_on_a_stack(fake, selection):
+    for _ in range(2):
+        engine((2, 8, 8, 64), features=64, selection=selection)
+        as_a_new_process()
+    assert len(fake.checked) == 1
+    fake.gpu = dataclasses.replace(fake.gpu, cudnn_version=92900)
+    engine((2, 8, 8, 64), features=64, selection=selection)
+    assert len(fake.checked) == 2
 
 
-def test_free_memory_does_not_change_the_heuristic_choice(fake):
-    fake.engines[0].compiles, fake.has_room = True, False
-    assert engine(selection="heuristic") == 0
+def test_a_stored_engine_that_was_never_checked_is_checked_before_use(fake, empty_cache):
+    assert engine() == 1
+    Store(empty_cache, "checks").clear()
+    as_a_new_process()
+    fake.engines[1].answer = "wrong"
+    assert engine() == 2
 
 
-def test_engines_that_all_disagree_leave_it_to_the_reference(fake):
-    fake.engines = [Engine(1, answer="one"), Engine(2, answer="another")]
-    assert engine() is None
+@pytest.mark.parametrize("answer", ["right", "wrong"])
+def test_free_memory_does_not_change_the_deterministic_choice(fake, answer):
+    fake.engines[0].answer, fake.checkable_batch = answer, 4
+    assert engine((64, 64, 64, 64), features=64, deterministic=True) == (answer == "wrong")
+    assert fake.checked[0] == (0, 4)
+
+
+def test_an_engine_that_cannot_be_checked_is_not_used(fake):
+    fake.checkable_batch = 0
+    with pytest.warns(UserWarning, match="XLA will run conv .* no device memory is free"):
+        assert engine((5, 8, 8, 8)) is None
+    fake.checkable_batch = 5
+    assert engine((5, 8, 8, 8)) == 1
+
+
+@pytest.mark.parametrize("flaw", [{"launches": 0}, {"builds": False}, {"answer": "wrong"}], ids=str)
+def test_a_failure_warns_once_and_is_not_remembered(fake, flaw):
+    healthy, fake.engines = fake.engines, [Engine(1, **flaw), Engine(2, **flaw)]
+    with pytest.warns(
+        UserWarning, match=r"XLA will run conv bfloat16 .* engine 0 \w+ .*: "
+    ) as caught:
+        assert [engine(), engine()] == [None, None]
+    assert len(caught) == 1
     with pytest.raises(jco.UnsupportedError, match="no candidate runs it correctly"):
         engine(strict=True)
+    assert jco.cache_info().entries == 0
+    fake.engines = healthy
+    assert engine() == 1
+
+
+def test_a_failure_that_the_first_release_stored_is_tuned_again(fake, empty_cache):
+    engine()
+    restore(empty_cache, lambda value: {**value, "route": "reference", "unsupported": True})
+    assert engine() == 1
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "chosen", "report"),
+    [
+        ("right", "right", "1, 2, 2", None),
+        ("wrong", "right", "1, 1, 2", "tile [1, 2, 2], lanes 8 gave a wrong answer"),
+        ("right", "wrong", "1, 2, 2", "tile [1, 1, 2], lanes 8 gave a wrong answer"),
+        ("fails", "right", "1, 1, 2", "tile [1, 2, 2], lanes 8 failed to run"),
+    ],
+)
+def test_candidates_without_a_definition_check_each_other(
+    fake, first, second, chosen, report, caplog
+):
+    fake.by_tile = {"[1, 2, 2]": Engine(1, answer=first), "[1, 1, 2]": Engine(2, answer=second)}
+    x = jax.ShapeDtypeStruct((8, 64, 64, 8), "bfloat16")
+    with caplog.at_level("INFO", "jax_cudnn_ops"):
+        text = cuda_text(lambda x: nn.max_pool(x, 3, 1, channels_last=True), x)
+    assert f"TILE = dense<[{chosen}]>" in text
+    assert re.findall(r"jax_cudnn_ops: (.*) on max_pool", caplog.text) == [report] * bool(report)
+
+
+def depthwise_route(groups=8):
+    x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in ((2, groups, 64), (groups, 1, 3)))
+    text = cuda_text(lambda x, w: nn.conv(x, w, groups=groups), x, w)
+    return re.search(r"@jax_cudnn_ops_(\w+)_v1", text)[1]
+
+
+def test_a_kernel_that_compiles_too_slowly_is_abandoned_for_this_process(fake):
+    fake.kernel_seconds = 10
+    assert depthwise_route() == "convolution"
+    assert not list(cache.stored_choices())
     as_a_new_process()
-    fake.timed.clear()
-    assert engine() is None
-    assert not fake.timed
+    fake.kernel_seconds = 1
+    assert depthwise_route() == "kernel"
+
+
+def test_no_engine_is_started_on_thousands_of_groups_that_our_kernel_runs_well(fake):
+    assert depthwise_route(12288) == "kernel"
+    assert {number for number, _ in fake.timed} == {None}
+
+
+@pytest.mark.parametrize("selection", ["autotune", "exhaustive"])
+def test_no_candidate_is_started_after_the_deadline(fake, selection, monkeypatch):
+    def plan(*arguments):
+        clock[0] += 1
+        return fake._plan(*arguments)
+
+    clock, fake.engines = [0], [Engine(100 - i / 2) for i in range(100)]
+    monkeypatch.setattr(extension, "plan", plan)
+    monkeypatch.setattr("time.monotonic", lambda: clock[0])
+    assert engine(selection=selection) is not None
+    assert clock[0] <= 10
 
 
 def test_a_rewrite_must_gain_more_than_its_own_launch(fake, monkeypatch):
@@ -168,9 +249,9 @@ def test_a_hopeless_engine_runs_on_a_fraction_only(fake):
     assert [batch for number, batch in fake.timed if number == 2] == [4]
 
 
-def test_a_hopeless_engine_still_checks_the_winner_when_there_is_no_other(fake):
+def test_a_wrong_engine_rules_out_no_other(fake):
     fake.engines = [Engine(100, answer="wrong"), Engine(1e6)]
-    assert engine((64, 64, 64, 64)) is None
+    assert engine((64, 64, 64, 64), features=64) == 1
 
 
 def test_without_memory_to_spare_the_heuristic_choice_is_not_cached(fake):
@@ -252,7 +333,7 @@ def test_the_memory_cache_is_bounded(fake, monkeypatch):
 
 def test_a_damaged_entry_is_tuned_again(fake, empty_cache):
     engine()
-    (entry,) = empty_cache.rglob("*.json")
+    (entry,) = empty_cache.rglob("choices/*.json")
     entry.write_text(entry.read_text().replace('"engine": 1', '"engine": 0'))
     as_a_new_process()
     with pytest.warns(UserWarning, match="unreadable entry"):
@@ -276,8 +357,8 @@ def with_settings(**changes):
     [
         lambda value: [value],
         lambda value: {**value, "surprise": 1},
-        lambda value: {**value, "route": "banded"},
-        lambda value: {**value, "rewrites": ["merged_groups"]},
+        lambda value: {**value, "route": "unheard_of"},
+        lambda value: {**value, "rewrites": ["unheard_of"]},
         lambda value: {**value, "rewrites": 7},
         lambda value: {**value, "settings": {}},
         with_settings(workspace=2**40),
@@ -296,8 +377,14 @@ def test_a_choice_that_no_tuner_made_is_never_run(fake, empty_cache, edit):
         assert engine() == 2
 
 
+def test_a_choice_whose_rewrite_no_longer_applies_is_made_again(fake, empty_cache):
+    engine()
+    restore(empty_cache, lambda value: {**value, "rewrites": ["merged_groups"]})
+    fake.engines[2].time_us = 1
+    assert engine() == 2
+
+
 def test_a_choice_whose_engine_has_been_blocked_is_made_again(fake, empty_cache):
-    fake.gpu = dataclasses.replace(fake.gpu, cudnn_version=92301, architecture=86)
     engine()
     restore(empty_cache, with_settings(engine=2))
     assert engine() == 2
@@ -376,10 +463,10 @@ def test_only_one_bench_holds_memory_at_a_time(fake, monkeypatch):
     benches, held = [], []
 
     class Bench:
-        def __init__(self, problem, gpu):
+        def __init__(self, *arguments):
             held.append(sum(bench() is not None for bench in benches))
             benches.append(weakref.ref(self))
-            vars(self).update(vars(fake._bench(problem, gpu)))
+            vars(self).update(vars(fake._bench(*arguments)))
 
     monkeypatch.setattr(timing, "Bench", Bench)
     engine(route="cudnn", selection="exhaustive")

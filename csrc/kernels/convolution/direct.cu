@@ -39,8 +39,9 @@ struct Tile {
       UNROLLED for (int lane = 0; lane < kOutputLanes; lane += kAccess) {
         Packed<kAccess>::Load(weights + FilterIndex(lane, c, 0, 0, tap), true, weight + lane);
       }
-      UNROLLED for (int t = 0; t < Width::tile; ++t) {
-        const int visit = Width::Visit(tap, t);
+      // Unrolling over the members that the stride skips would take the compiler minutes.
+      UNROLLED for (int step = 0; step < Width::tile; step += Width::member_step) {
+        const int t = Width::FirstReached(tap) + step, visit = Width::Visit(tap, t);
         if (visit < 0) continue;
         UNROLLED for (int output_lane = 0; output_lane < kOutputLanes; ++output_lane) {
           const int image_lane = output_lane / kFeatureLanes * kChannelLanes + c;

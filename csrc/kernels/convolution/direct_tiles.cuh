@@ -55,6 +55,12 @@ struct Axis : Base {
     return (lead + t - tap) % ratio ? -1 : (lead + t - tap) / ratio - first_visit;
   }
 
+  // A tap reaches every `member_step`th member of the tile, from this one on.
+  static constexpr int member_step = BACKWARD ? ratio : 1;
+  static constexpr int FirstReached(int tap) {
+    return ((tap - lead) % member_step + member_step) % member_step;
+  }
+
   static constexpr int FirstOutput(int lap, int phase) {
     return lap * (BACKWARD ? tile / ratio : tile) * spacing + phase % spacing;
   }

@@ -3,25 +3,9 @@
 //
 // Both directions are gathers, so results are deterministic: a thread owns a TILE of destination
 // positions, LANES wide, and visits each source position that touches the tile once. Forward, the
-// source is the image and the destination is the output; BACKWARD swaps them. A tap is a position
-// in a window, counted in row-major order.
+// source is the image and the destination is the output; BACKWARD swaps them.
 #include "kernels/common/sliding_axis.cuh"
-
-enum Reduction {
-  maximum,
-  argmax,     // The maximum and its tap.
-  selection,  // What the given taps pick: the derivative of the maximum.
-  average,
-};
-
-// Stored programs lack the constants that came later.
-#ifndef SELECTS_AS_LAX
-#define SELECTS_AS_LAX 0
-#endif
-
-using Index = INDEX;
-using Tap = TAP;
-constexpr Reduction kReduction = REDUCTION;
+#include "kernels/pooling/reductions.cuh"
 
 template <int kAxis, typename Base = SlidingAxis<kAxis>>
 struct Axis : Base {
@@ -82,10 +66,7 @@ struct Axis : Base {
     return min((max(-Start(origin + t), 0) + dilation - 1) / dilation, window - 1);
   }
 
-  static int Counted(int o) {
-    if (COUNT_PADDING) return min(End(o), image + high) - Start(o);
-    return min(End(o), image) - max(Start(o), 0);
-  }
+  static int Count(int o) { return Counted(Start(o), End(o), image, high); }
 };
 
 using Depth = Axis<0>;
@@ -101,8 +82,7 @@ constexpr int kUnroll = kUnrollVisits ? 128 : 1;
 
 inline Number Divisor(int d, int h, int w) {
   if (DIVISOR) return Number(DIVISOR);
-  // A window wholly in the padding sums to zero, and stays zero.
-  return Number(max(Depth::Counted(d), 1)) * max(Height::Counted(h), 1) * max(Width::Counted(w), 1);
+  return Number(Depth::Count(d)) * Height::Count(h) * Width::Count(w);
 }
 
 constexpr int TapIndex(int d, int h, int w) { return (d * Height::window + h) * Width::window + w; }
@@ -190,7 +170,7 @@ struct Tile {
       if (tap_d < 0 || tap_h < 0 || tap_w < 0) return;
       const int tap = TapIndex(tap_d, tap_h, tap_w);
       UNROLLED for (int lane = 0; lane < LANES; ++lane) {
-        const Number value = loaded[lane];
+        const Number value = Signed(loaded[lane]);
         Number& result = values[row][tw * LANES + lane];
         int& result_tap = taps[row][tw * LANES + lane];
         if (SELECTS_AS_LAX) {
@@ -224,6 +204,13 @@ struct Tile {
     });
   }
 
+  void Negate() {
+    ForMembers([&](int row, int, int, int tw) {
+      UNROLLED for (int i = tw * LANES; i < (tw + 1) * LANES; ++i)
+        values[row][i] = -values[row][i];
+    });
+  }
+
   template <typename T, typename Value>
   void Write(T* __restrict__ to, const Value (&rows)[kRows][kRowLength]) {
     constexpr int kRowBytes = kRowLength * sizeof(T);
@@ -254,23 +241,10 @@ inline void Pool(const Tap* __restrict__ given, const Element* __restrict__ sour
       }
     }
     if (kReduction == average && !BACKWARD) tile.Divide();
+    if (NEGATED) tile.Negate();
     tile.Write(destination, tile.values);
     if (kReduction == argmax) tile.Write(found, tile.taps);
   });
 }
 
-#if TAPS_IN
-KERNEL pooling(const Tap* __restrict__ taps, const Element* __restrict__ source,
-               Element* __restrict__ destination) {
-  Pool(taps, source, destination, nullptr);
-}
-#elif TAPS_OUT
-KERNEL pooling(const Element* __restrict__ source, Element* __restrict__ destination,
-               Tap* __restrict__ taps) {
-  Pool(nullptr, source, destination, taps);
-}
-#else
-KERNEL pooling(const Element* __restrict__ source, Element* __restrict__ destination) {
-  Pool(nullptr, source, destination, nullptr);
-}
-#endif
+KERNEL pooling(BUFFERS) { Pool(POINTERS); }

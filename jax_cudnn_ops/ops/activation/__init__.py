@@ -29,4 +29,9 @@ OPERATION = Operation(
     routes=(fixed_function_route(lambda problem, *_: cudnn_call("activation", problem)),),
     stages=((IN_FLOAT32,),),
     left_to_xla=lambda problem, options: "XLA fuses an activation with its neighbours",
+    examples=[
+        Activation(kind=kind, function=function, dtype="float16", batch=2, sample=(300,))
+        for function in ("relu", "tanh")
+        for kind in ("forward", "gradient")
+    ],
 )

@@ -1,13 +1,36 @@
 """Convolution: forward, with an optional epilogue, and both gradients."""
 
+import jax
+
 from jax_cudnn_ops.core.operation import Operation
-from jax_cudnn_ops.ops.convolution import banded, cudnn, direct, reference, rewrites
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.ops.convolution import (
+    banded,
+    check,
+    cudnn,
+    direct,
+    examples,
+    fft,
+    reference,
+    rewrites,
+)
 from jax_cudnn_ops.ops.convolution.problem import Convolution
+
+
+def run_on_cuda(problem: Convolution, options: Options, *operands: jax.Array) -> Arrays:
+    if fft.suits(problem, options):
+        return reference.run_by(problem, fft.correlate, *operands)
+    return reference.run_on_cuda(problem, *operands)
+
 
 OPERATION = Operation(
     Convolution,
     reference.run,
     routes=(cudnn.ROUTE, banded.ROUTE, direct.ROUTE),
     stages=rewrites.STAGES,
-    cuda_reference=reference.run_on_cuda,
+    left_to_xla=lambda problem, options: fft.REASON if fft.suits(problem, options) else None,
+    cuda_reference=run_on_cuda,
+    check=check.check,
+    examples=examples.EXAMPLES,
 )

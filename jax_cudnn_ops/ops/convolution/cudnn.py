@@ -17,6 +17,7 @@ from jax_cudnn_ops.ops.convolution import direct
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 
 _BEST_ALIGNMENT = 16
+_MANY_GROUPS = 1000
 # With under 8 channels or features, its engines reach at most this many times our kernels' rate.
 _FEW_CHANNEL_RATE = 40 / 22
 
@@ -98,7 +99,7 @@ def _worth_timing(
     if not problem.channels_last or (problem.is_depthwise and better_as_forward):
         return precompiled
     if problem.is_depthwise and first is engines[0]:
-        return [first, precompiled[0]]  # The first wins, and the second checks it.
+        return [first, precompiled[0]]  # The second is there in case the first is wrong.
     # The best precompiled engines lack dilation and wide groups.
     wide_groups = problem.groups > 1 and problem.channels >= 16 * problem.groups
     if first is engines[0] or wide_groups or problem.span != problem.window:
@@ -115,10 +116,13 @@ def _is_current(call: Call, gpu: Gpu) -> bool:
     numbers = stored["engine"], *stored["knobs"]
     if stored["stamp"] != stamp or not all(isinstance(number, int) for number in numbers):
         raise ValueError("it names no engine of this cuDNN")
-    return not extension.is_blocked(call.attributes, *stamp)
+    return not extension.is_blocked(call.attributes, gpu.cudnn_version)
 
 
 def _least_us(problem: Convolution, hardware: DeviceModel) -> float:
+    if problem.groups >= _MANY_GROUPS and direct.suits(problem):
+        # Most engines launch once a group, and recording so many launches takes seconds.
+        return problem.groups * hardware.launch_microseconds
     few_channels = problem.groups == 1 and problem.group_widths[0] < FEW_CHANNELS
     return few_channels * problem.products / (_FEW_CHANNEL_RATE * hardware.products_a_microsecond)
 

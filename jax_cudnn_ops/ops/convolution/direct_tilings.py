@@ -19,6 +19,8 @@ _MOST_SUMS = 128
 _MOST_SKIPPED = 64
 # Unrolled, in one thread. Compiling takes about half a millisecond for each.
 _MOST_PRODUCTS = 1600
+# The same, counting those that the compiler unrolls and then finds to be dead.
+_MOST_UNROLLED = 12 * _MOST_PRODUCTS
 # Of a tile, by axis. Image sides are often multiples of 7.
 _EXTENTS = ((1, 2), (1, 2, 3, 4, 7, 8), (1, 2, 3, 4, 7, 8, 12, 14, 16, 28, 32))
 
@@ -57,6 +59,10 @@ class _Axis(NamedTuple):
         if self.backward:
             return -(-(tile + chunk - 1) // self.ratio)
         return (tile - 1) * min(self.ratio, chunk) + chunk
+
+    def span(self, tile: int, chunk: int) -> int:
+        """The visits, and the positions that a stride skips between them."""
+        return self.visits(tile, chunk) if self.backward else (tile - 1) * self.ratio + chunk
 
     def choices(self, axis: int) -> list[tuple[int, int]]:
         """Pairs of a tile's and a chunk's extent."""
@@ -129,6 +135,13 @@ class Geometry:
         phases = math.prod(axis.ratio for axis in self.axes) if self.backward else 1
         return math.prod(map(math.prod, tiling)) / phases
 
+    def unrolled(self, tiling: Tiling) -> int:
+        """The products in the kernel's loops, which pair every visited row with every tile row."""
+        tile, chunk, lanes = tiling
+        rows = math.prod(axis.span(n, k) * n for axis, n, k in zip(self.axes[:2], tile, chunk))
+        members = tile[2] // self.axes[2].ratio if self.backward else tile[2]
+        return rows * members * chunk[2] * math.prod(lanes)
+
     def sums(self, tiling: Tiling) -> int:
         groups, channels, features = tiling.lanes
         if self.summing:
@@ -148,7 +161,8 @@ class Geometry:
         shapes = [tuple(zip(*pairs)) for pairs in itertools.product(*per_axis)]
         for lanes, (tile, chunk) in itertools.product(self._lane_choices(), shapes):
             tiling = Tiling(tile, chunk, lanes)
-            if self.sums(tiling) <= _MOST_SUMS and self.products(tiling) <= _MOST_PRODUCTS:
+            fits = self.sums(tiling) <= _MOST_SUMS and self.products(tiling) <= _MOST_PRODUCTS
+            if fits and self.unrolled(tiling) <= _MOST_UNROLLED:
                 yield tiling
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from jax_cudnn_ops.core.problem import Sizes, Tensor, Windowed, spell
+from jax_cudnn_ops.core.problem import HALVES, Sizes, Slicing, Tensor, Windowed, spell
 
 FEW_CHANNELS = 8  # cuDNN pads fewer than this to it, for the tensor cores.
 NARROW_CHANNELS = 32  # Up to this many fill only half of cuDNN's narrowest fast tile.
-_TF32_TOLERANCE = 5e-3
 # With fewer products than this, even cuDNN's slowest engine is quick.
 _LARGE_PRODUCTS = 10**8
+_TINY_PRODUCTS = 4 * 10**6
 _FRACTION = 16
 
 
@@ -129,21 +129,34 @@ class Convolution(Windowed):
     def sharded_axes(self) -> Sequence[int]:
         return (0,)
 
+    @property
+    def rounds_parts(self) -> bool:
+        """Whether, split over its batch or its outputs, it would round partial sums to 16 bits."""
+        return self.kind == "kernel_gradient" and self.dtype in HALVES
+
+    def slicing(self, devices: int) -> Slicing:
+        # Between devices, lax adds rounded parts too.
+        slicing = super().slicing(devices)
+        return slicing._replace(pieces=1) if self.rounds_parts else slicing
+
+    @property
+    def is_tiny(self) -> bool:
+        return super().is_tiny and self.products < _TINY_PRODUCTS
+
     def fraction(self) -> Self | None:
         if self.products < _LARGE_PRODUCTS:
             return None
         batch = -(-self.batch // _FRACTION)
         kept = -(-self.output[0] * self.batch // (batch * _FRACTION))
         dropped = min(max(self.output[0] - kept, 0), (self.image[0] - 1) // self.stride[0])
+        if batch == self.batch and not dropped:
+            return None
         return dataclasses.replace(
             self,
             batch=batch,
             output=(self.output[0] - dropped, *self.output[1:]),
             image=(self.image[0] - dropped * self.stride[0], *self.image[1:]),
         )
-
-    def tolerance(self, tensor: Tensor) -> float:
-        return _TF32_TOLERANCE if self.uses_tf32 else super().tolerance(tensor)
 
     def _details(self) -> list[str]:
         details = [f"{spell(self.image_tensor.shape)} -> {spell(self.output_tensor.shape)}"]

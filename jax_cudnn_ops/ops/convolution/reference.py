@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cudnn_ops.core.arrays import filled, widened
-from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Sizes, Tensor
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.activation.reference import ACTIVATE
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 
-class _Geometry(NamedTuple):
+class Geometry(NamedTuple):
     """The geometry of a lax convolution."""
 
     stride: Sizes
@@ -27,7 +26,7 @@ class _Geometry(NamedTuple):
     batch_groups: int = 1
 
 
-_Method = Callable[[Convolution, jax.Array, jax.Array, _Geometry], jax.Array]
+_Method = Callable[[Convolution, jax.Array, jax.Array, Geometry], jax.Array]
 
 
 def transposed_filter(w: jax.Array, groups: int) -> jax.Array:
@@ -55,7 +54,7 @@ def apply_epilogue(problem: Convolution, y: jax.Array, *addends: jax.Array) -> j
     return (ACTIVATE[problem.activation](total) if problem.activation else total).astype(y.dtype)
 
 
-def _cropped(lhs: jax.Array, geometry: _Geometry) -> tuple[jax.Array, _Geometry]:
+def _cropped(lhs: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
     """Applies negative padding by slicing: XLA's CPU convolution gets some of it wrong in f32."""
     padding = []
     for axis, (pads, step) in enumerate(zip(geometry.padding, geometry.lhs_dilation), 2):
@@ -66,7 +65,7 @@ def _cropped(lhs: jax.Array, geometry: _Geometry) -> tuple[jax.Array, _Geometry]
     return lhs, geometry._replace(padding=padding)
 
 
-def _by_lax(problem: Convolution, lhs: jax.Array, rhs: jax.Array, geometry: _Geometry) -> jax.Array:
+def _by_lax(problem: Convolution, lhs: jax.Array, rhs: jax.Array, geometry: Geometry) -> jax.Array:
     axes = tuple(range(lhs.ndim))
     precision = lax.Precision[problem.precision.upper()]
     # XLA mistakes an unpadded window of 2 over a dilation of 2 for a group, and may then abort.
@@ -92,7 +91,7 @@ def _by_lax(problem: Convolution, lhs: jax.Array, rhs: jax.Array, geometry: _Geo
 
 
 def _tap_by_tap(
-    problem: Convolution, lhs: jax.Array, rhs: jax.Array, geometry: _Geometry
+    problem: Convolution, lhs: jax.Array, rhs: jax.Array, geometry: Geometry
 ) -> jax.Array:
     """Plain sums of products, for what XLA's GPU back end refuses: integers and high ranks."""
     groups = geometry.feature_groups * geometry.batch_groups
@@ -124,25 +123,25 @@ def _convolve(problem: Convolution, method: _Method, a: jax.Array, b: jax.Array)
     ones = (1,) * problem.rank
     padding = list(zip(problem.low, problem.high))
     if problem.kind == "forward":
-        geometry = _Geometry(problem.stride, padding, ones, problem.dilation, problem.groups)
+        geometry = Geometry(problem.stride, padding, ones, problem.dilation, problem.groups)
     elif problem.kind == "input_gradient":
         # Each output, spread out by the stride, is swept by the reversed window.
         axes = zip(problem.span, problem.low, problem.overhang)
         padding = [(span - 1 - low, span - 1 - overhang) for span, low, overhang in axes]
         b = transposed_filter(b, problem.groups)
-        geometry = _Geometry(ones, padding, problem.stride, problem.dilation, problem.groups)
+        geometry = Geometry(ones, padding, problem.stride, problem.dilation, problem.groups)
     else:
         # The output is the window, the batch is summed over, and stride and dilation swap.
         padding = list(zip(problem.low, problem.overhang))
         a, b = a.swapaxes(0, 1), b.swapaxes(0, 1)
-        geometry = _Geometry(problem.dilation, padding, ones, problem.stride, 1, problem.groups)
+        geometry = Geometry(problem.dilation, padding, ones, problem.stride, 1, problem.groups)
 
     a, geometry = _cropped(a, geometry)
     result = method(problem, a, b, geometry)
     return result.swapaxes(0, 1) if problem.kind == "kernel_gradient" else result
 
 
-def _run(problem: Convolution, method: _Method, *operands: jax.Array) -> Arrays:
+def run_by(problem: Convolution, method: _Method, *operands: jax.Array) -> Arrays:
     a, b, *addends = operands
     result = (
         filled(problem.results[0], 0, a) if problem.is_empty else _convolve(problem, method, a, b)
@@ -151,7 +150,7 @@ def _run(problem: Convolution, method: _Method, *operands: jax.Array) -> Arrays:
 
 
 def run(problem: Convolution, *operands: jax.Array) -> Arrays:
-    return _run(problem, _by_lax, *operands)
+    return run_by(problem, _by_lax, *operands)
 
 
 def xla_refuses(problem: Convolution) -> bool:
@@ -159,5 +158,5 @@ def xla_refuses(problem: Convolution) -> bool:
     return problem.rank > 3 or not jnp.issubdtype(problem.dtype, jnp.inexact)
 
 
-def run_on_cuda(problem: Convolution, options: Options, *operands: jax.Array) -> Arrays:
-    return _run(problem, _tap_by_tap if xla_refuses(problem) else _by_lax, *operands)
+def run_on_cuda(problem: Convolution, *operands: jax.Array) -> Arrays:
+    return run_by(problem, _tap_by_tap if xla_refuses(problem) else _by_lax, *operands)

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import jet
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
@@ -127,9 +128,24 @@ def _fused_jvp(
     return y, activation_derivative(problem.activation, y, dy) if problem.activation else dy
 
 
+def _taylor_series(
+    primals: Sequence[jax.Array], series: Sequence[Any], problem: Convolution, options: Options
+) -> tuple[jax.Array, list[jax.Array]]:
+    """jet's rule. The series of a bilinear function is the Cauchy product of its operands'."""
+    first, second = ([primal, *terms] for primal, terms in zip(primals, series))
+    value, *terms = (
+        functools.reduce(
+            jnp.add, (convolve(problem, options, first[i], second[n - i]) for i in range(n + 1))
+        )
+        for n in range(len(first))
+    )
+    return value, terms
+
+
 PRIMITIVES = {kind: new_primitive(f"conv_{kind}", _batch) for kind in Convolution.ROLES}
 for _primitive in PRIMITIVES.values():
     ad.defbilinear(_primitive, functools.partial(_transpose, 0), functools.partial(_transpose, 1))
+    jet.jet_rules[_primitive] = cast(Any, _taylor_series)
 
 fused_p = new_primitive("conv_fused", _batch_fused)
 ad.primitive_jvps[fused_p] = _fused_jvp

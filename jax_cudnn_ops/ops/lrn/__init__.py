@@ -1,7 +1,10 @@
 """Local response normalisation across channels."""
 
+from dataclasses import replace
+
 from jax_cudnn_ops.core.operation import Operation
 from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.lrn import cudnn, reference
 from jax_cudnn_ops.ops.lrn.problem import Lrn
 from jax_cudnn_ops.ops.same_shape import FUSED_TANGENT, reference_from
@@ -15,10 +18,31 @@ def _left_to_xla(problem: Lrn, options: Options) -> str | None:
     return None
 
 
+def _consistent_operands(problem: Lrn, operands: Arrays) -> Arrays:
+    x, *rest = operands
+    return [x, *_run(replace(problem, kind="forward"), x), rest[-1]] if rest else [x]
+
+
+_run = reference_from(reference.formula)
+_EXAMPLE = Lrn(
+    kind="forward",
+    function="lrn",
+    dtype="bfloat16",
+    channels_last=True,
+    batch=2,
+    sample=(12, 5, 5),
+    axis=1,
+    size=4,
+    alpha=0.5,
+    beta=0.75,
+    k=1.0,
+)
 OPERATION = Operation(
     Lrn,
-    reference_from(reference.formula),
+    _run,
     routes=(cudnn.ROUTE,),
     stages=cudnn.STAGES,
     left_to_xla=_left_to_xla,
+    examples=(_EXAMPLE, replace(_EXAMPLE, kind="gradient")),
+    consistent_operands=_consistent_operands,
 )

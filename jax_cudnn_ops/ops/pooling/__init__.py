@@ -2,17 +2,24 @@
 
 from jax_cudnn_ops.core.operation import Operation
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.ops.pooling import cudnn, reference, tiled
+from jax_cudnn_ops.ops.pooling import cudnn, examples, reference, separable, tiled
 from jax_cudnn_ops.ops.pooling.problem import Pooling
 
 GLOBAL_POOL = "XLA fuses a global pool, as a plain reduction"
 
 
 def _left_to_xla(problem: Pooling, options: Options) -> str | None:
+    if problem.kind == "tangent" and problem.is_wide:
+        return "XLA gathers the winners, which does not visit every tap"
     is_reduction = problem.is_global and (problem.mode == "avg" or problem.kind == "forward")
     return GLOBAL_POOL if is_reduction else None
 
 
 OPERATION = Operation(
-    Pooling, reference.run, routes=(tiled.ROUTE, cudnn.ROUTE), left_to_xla=_left_to_xla
+    Pooling,
+    reference.run,
+    routes=(tiled.ROUTE, separable.ROUTE, cudnn.ROUTE),
+    left_to_xla=_left_to_xla,
+    examples=examples.EXAMPLES,
+    consistent_operands=examples.consistent_operands,
 )

@@ -1,5 +1,7 @@
 """Pooling on cuDNN."""
 
+from dataclasses import replace
+
 from jax_cudnn_ops.core.cudnn import fixed_function_route, lift_shape
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.options import Options
@@ -47,4 +49,4 @@ def _describe(problem: Pooling, options: Options, settings: Attributes) -> Call:
     return Call("pooling", attributes)
 
 
-ROUTE = fixed_function_route(_describe, _limits)
+ROUTE = replace(fixed_function_route(_describe, _limits), least_us=Pooling.tap_by_tap_us)

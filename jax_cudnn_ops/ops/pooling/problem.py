@@ -3,7 +3,10 @@
 import dataclasses
 import math
 
+from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.core.problem import Distribution, Sizes, Tensor, Windowed, spell
+
+_FEWEST_WIDE_TAPS = 49
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,7 +17,7 @@ class Pooling(Windowed):
     floor(o * image / output) to ceil((o + 1) * image / output), and `window` is the longest.
     """
 
-    LATER_FIELDS = ("selects_as_lax",)
+    LATER_FIELDS = ("selects_as_lax", "negated")
 
     mode: str  # "max" or "avg"; `explain` also names lax's other reductions.
     high: Sizes
@@ -25,10 +28,12 @@ class Pooling(Windowed):
     by_value: bool = False
     # lax's winner is not PyTorch's: padding competes as -inf, and a NaN loses to what follows it.
     selects_as_lax: bool = False
+    # The image and the output are negated, which makes a maximum a minimum.
+    negated: bool = False
 
     @property
     def name(self) -> str:
-        return f"{'adaptive_' * self.adaptive}{self.mode}_pool"
+        return f"{'adaptive_' * self.adaptive}{'min' if self.negated else self.mode}_pool"
 
     @property
     def output_tensor(self) -> Tensor:
@@ -37,6 +42,12 @@ class Pooling(Windowed):
     @property
     def is_global(self) -> bool:
         return self.window == self.image and set(self.output) == {1}
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it pays to pool one axis at a time."""
+        is_plain = not self.adaptive and self.span == self.window
+        return is_plain and math.prod(self.window) >= _FEWEST_WIDE_TAPS
 
     @property
     def taps_tensor(self) -> Tensor:
@@ -58,10 +69,17 @@ class Pooling(Windowed):
             return (self.output_tensor, self.taps_tensor)
         return (self.image_tensor if self.kind == "gradient" else self.output_tensor,)
 
+    def tap_by_tap_us(self, hardware: DeviceModel) -> float:
+        """The least time for a kernel that visits every tap of a wide window."""
+        taps = math.prod(map(min, self.window, self.image))
+        return self.is_wide * self.output_tensor.size * taps / hardware.products_a_microsecond
+
     def test_data(self, tensor: Tensor) -> Distribution:
         if tensor.dtype == self.dtype:
             return super().test_data(tensor)
-        return Distribution(0, math.prod(self.window) - 1)  # Taps.
+        # The separable kernel needs taps that a real image could give, as a constant one can.
+        taps = math.prod(self.window)
+        return Distribution(taps // 3, taps // 3) if self.is_wide else Distribution(0, taps - 1)
 
     def _details(self) -> list[str]:
         details = [f"{spell(self.image_tensor.shape)} -> {spell(self.output_tensor.shape)}"]

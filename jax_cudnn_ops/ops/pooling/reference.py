@@ -1,5 +1,6 @@
 """Pooling and its derivatives, by windowed reductions, gathers and scatters."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -89,7 +90,10 @@ def _reduce(problem: Pooling, operands: Any, identities: Any, combine: Any) -> A
 
 
 def _lowest(dtype: Any) -> np.ndarray:
-    return np.array(-np.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min, dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return np.array(False if dtype == jnp.bool_ else jnp.iinfo(dtype).min, dtype)
+    infinity = np.array(-np.inf, dtype)  # Some 8-bit types have none.
+    return infinity if np.isinf(infinity) else np.array(jnp.finfo(dtype).min, dtype)
 
 
 def _argmax(problem: Pooling, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -153,6 +157,9 @@ def scatter(how: str, into: jax.Array, positions: jax.Array, values: jax.Array) 
 
 def run(problem: Pooling, *operands: jax.Array) -> list[jax.Array]:
     *winners, source = operands
+    if problem.negated:
+        y, *rest = run(dataclasses.replace(problem, negated=False), -source)
+        return [-y, *rest]
     if problem.is_empty:
         lowest = problem.mode == "max" and problem.kind in ("forward", "argmax")
         values = (_lowest(source.dtype) if lowest else 0, 0)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.core.kernels import index_type, widest_lanes, window_constants
+from jax_cudnn_ops.core.kernels import widest_lanes
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.core.problem import FLOATS, lift
+from jax_cudnn_ops.core.problem import lift
 from jax_cudnn_ops.core.route import Route, first_reason
+from jax_cudnn_ops.ops.pooling.kernels import inner_size, limits, pooling_constants
 from jax_cudnn_ops.ops.pooling.problem import Pooling
 
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 # More accumulators than this, and a thread's registers cost more than the loads they save.
 _MOST_ACCUMULATORS = 64
 # Beyond this many unrolled updates, a tile takes seconds to compile and gains nothing.
@@ -19,60 +19,15 @@ _MOST_UPDATES = 1600
 
 
 def _refusal(problem: Pooling, options: Options) -> str | None:
-    extents = problem.image + problem.span + problem.low + problem.high + problem.stride
-    return first_reason(
-        {
-            f"no pooling kernel for {problem.dtype}": problem.dtype not in FLOATS + _INTEGERS,
-            "the pooling kernel finds winners by tap": problem.by_value,
-            f"the pooling kernel takes up to 3 spatial axes, not {problem.rank}": problem.rank > 3,
-            "the pooling kernel takes axes under 2^28": max(extents) >= 2**28,
-        }
-    )
-
-
-def _inner(problem: Pooling) -> int:
-    return problem.channels if problem.channels_last else 1
-
-
-def _fixed_divisor(problem: Pooling) -> int:
-    """The divisor that every window shares, or 0."""
-    reach = problem.high if problem.count_padding else (0,) * problem.rank
-    whole_windows = (
-        not problem.adaptive
-        and all(overhang <= most for overhang, most in zip(problem.overhang, reach))
-        and (problem.count_padding or not any(problem.low))
-    )
-    return problem.divisor or (math.prod(problem.window) if whole_windows else 0)
+    return first_reason(limits(problem))
 
 
 def _describe(problem: Pooling, options: Options, settings: Attributes) -> Call:
-    backward = problem.kind == "gradient"
-    reductions = {"forward": "maximum", "argmax": "argmax"}
-    reduction = "average" if problem.mode == "avg" else reductions.get(problem.kind, "selection")
-    outer = problem.batch * problem.channels // _inner(problem)
-    attributes: Attributes = {
-        "kernel": "pooling",
-        "ELEMENT": problem.dtype,
-        "TAP": problem.taps_tensor.dtype,
-        "INDEX": index_type(problem),
-        "REDUCTION": reduction,
-        "BACKWARD": int(backward),
-        "TAPS_IN": int(reduction == "selection"),
-        "TAPS_OUT": int(reduction == "argmax"),
-        "OUTER": outer,
-        "INNER": _inner(problem),
-        **window_constants(problem),
-        "HIGH": lift(problem.high, 3, 0),
-        "ADAPTIVE": int(problem.adaptive),
-        "COUNT_PADDING": int(problem.count_padding),
-        "DIVISOR": _fixed_divisor(problem),
-        **({"SELECTS_AS_LAX": 1} if problem.selects_as_lax else {}),
-    }
-    return Call("kernel", attributes)
+    return Call("kernel", {"kernel": "pooling", **pooling_constants(problem)})
 
 
 def _propose(problem: Pooling, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
-    widest = widest_lanes(_inner(problem), problem.dtype, problem.taps_tensor.dtype)
+    widest = widest_lanes(inner_size(problem), problem.dtype, problem.taps_tensor.dtype)
     # Backward, a tile of whole strides meets the same taps everywhere, which then fold away.
     depth, height, width = lift(problem.stride if problem.kind == "gradient" else (), 3, 1)
     overlapping = any(k > s for k, s in zip(problem.window, problem.stride))
@@ -104,5 +59,11 @@ def _propose(problem: Pooling, options: Options, gpu: Gpu | None) -> Sequence[At
 
 
 ROUTE = Route(
-    "kernel", _refusal, _describe, _propose, naming=("TILE", "LANES"), first_release_number=1
+    "kernel",
+    _refusal,
+    _describe,
+    _propose,
+    naming=("TILE", "LANES"),
+    least_us=Pooling.tap_by_tap_us,
+    first_release_number=1,
 )

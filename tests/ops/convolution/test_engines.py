@@ -196,7 +196,7 @@ def test_the_untimed_kernel_gradient_is_right(
     dtype, padding, deterministic, gpu_at_hand, monkeypatch
 ):
     if not gpu_at_hand:
-        monkeypatch.setattr(selection, "local_gpu", lambda: None)
+        monkeypatch.setattr(selection, "local_gpu", lambda *_: None)
     ours, theirs = (
         functools.partial(module.conv_general_dilated, window_strides=(2, 3), padding=padding)
         for module in (jco, lax)

@@ -14,7 +14,9 @@ from jax import lax
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn, primitive
+from jax_cudnn_ops.core.device_model import H100
 from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.ops.convolution.direct_tilings import Geometry
 from jax_cudnn_ops.tuning.choice import Choice
 
 from support import (
@@ -29,6 +31,8 @@ from support import (
 )
 from support.bare_engines import plans
 from support.forcing import in_every_way
+from support.hand_made_calls import problem_of
+from support.random_problems import by_torch
 
 # "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])
@@ -97,6 +101,58 @@ def test_float16_accumulates_in_float32(route):
     expected = in_float64_on_cpu(functools.partial(lax.conv_general_dilated, **arguments), x, w)
     for actual in results(route, ours, x, w):
         np.testing.assert_array_equal(actual, expected.astype("float16"))
+
+
+@pytest.mark.parametrize("route", ["auto", "forced"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize(("channels", "features", "stride"), [(3, 16, 1), (3, 16, 2), (16, 3, 1)])
+def test_no_kernel_gradient_adds_rounded_parts(channels, features, stride, dtype, route):
+    def gradient(module, dy, x):
+        conv = functools.partial(module.conv_general_dilated, x, dimension_numbers=NHWC)
+        w = jnp.zeros((3, 3, channels, features), x.dtype)
+        return jax.linear_transpose(lambda w: conv(w, (stride, stride), "SAME"), w)(dy)[0]
+
+    # The sum over every other column overflows f16, and in bf16 loses what the odd element adds.
+    x, dy = np.ones((8, 64, 64, channels)), np.full((8, 64 // stride, 64 // stride, features), 32.0)
+    dy[:, :, 1::2], dy[0, 5, 6] = -32, 33
+    expected = in_float64_on_cpu(functools.partial(gradient, lax), dy, x).astype(jnp.dtype(dtype))
+    arrays = (array.astype(jnp.dtype(dtype)) for array in (dy, x))
+    for actual in results(route, functools.partial(gradient, jco), *arrays, selection="heuristic"):
+        np.testing.assert_array_equal(actual.astype(float), expected.astype(float))
+
+
+def test_a_huge_kernel_gradient_in_16_bits_is_not_cut_into_pieces():
+    def pieces(dtype):
+        x, w = jax.ShapeDtypeStruct((1024, 64, 256, 256), dtype), jnp.ones((8, 64, 3, 3), dtype)
+        return problem_of(nn.conv, x, w, kind="kernel_gradient").slicing(1).pieces
+
+    assert (pieces("bfloat16"), pieces("float32")) == (1, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_very_long_filter_runs_by_fft_only_if_allowed(groups, dtype, handlers):
+    def layer(x, w):
+        return lax.conv_general_dilated(x, w, (1,), [(4200, 17)], feature_group_count=groups)
+
+    rng, step = np.random.default_rng(0), with_gradients(layer)
+    arrays = [normal(rng, s, dtype) for s in ((2, 2, 4418), (2, 2, 4300), (2, 2 // groups, 4100))]
+    with jco.install():
+        assert "fft" not in jax.jit(step).lower(*arrays).as_text()
+        with jco.options(allow_inexact=True):
+            text, actual = jax.jit(step).lower(*arrays).as_text(), jax.jit(step)(*arrays)
+    assert "stablehlo.fft" in text
+    assert "convolution" not in text
+    exact = by_torch(lambda x, w: F.conv1d(F.pad(x, (4200, 17)), w, groups=groups))
+    assert_close(actual, exact(*(array.astype("float64") for array in arrays)))
+
+
+@pytest.mark.parametrize("stride", [33, 64])
+def test_a_long_stride_does_not_unroll_into_a_huge_kernel(stride):
+    x, w = jnp.ones((2, 3, 30), "float16"), jnp.ones((3, 2, 260), "float16")
+    geometry = Geometry(problem_of(lambda: nn.conv_transpose(x, w, stride=stride)), H100)
+    assert 0 < max(map(geometry.unrolled, geometry.tilings())) <= 1600
+    check("auto", (2, 3, 30), (2, 3, 260), (1,), [(259, 259)], "float16", lhs_dilation=(stride,))
 
 
 @every_route

@@ -34,6 +34,11 @@ void atomicMax(T* at, T value) {
   *at = max(*at, value);
 }
 
+template <typename T>
+void atomicAdd(T* at, T value) {
+  *at += value;
+}
+
 // From scheduler.cc.
 extern "C" {
 extern struct Coordinate {

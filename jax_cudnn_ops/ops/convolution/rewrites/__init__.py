@@ -14,7 +14,7 @@ STAGES = (
     (
         Rewrite(storage.features_last, first_release_number=1),
         Rewrite(widening.as_matrix_product, first_release_number=2),
-        Rewrite(widening.space_to_depth, first_release_number=2),
+        Rewrite(widening.space_to_depth, version=2),
         Rewrite(widening.wider_space_to_depth, first_release_number=2),
         Rewrite(widening.folded_rows, first_release_number=2),
         Rewrite(widening.folded_outputs, first_release_number=2),

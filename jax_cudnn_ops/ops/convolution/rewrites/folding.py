@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays
@@ -81,11 +80,14 @@ def _blocks_into_channels(
     return _Map(into, back)
 
 
-def folded(problem: Convolution, image_factors: Sizes, output_factors: Sizes) -> Rewritten:
+def folded(problem: Convolution, image_factors: Sizes, output_factors: Sizes) -> Rewritten | None:
     """Folds blocks of image positions into channels, and blocks of outputs into features.
 
     Along each axis a block of outputs must advance by whole blocks of the image.
     """
+    # Each output of a block has its own copy of the filter. Their gradients are parts of one sum.
+    if problem.rounds_parts and math.prod(output_factors) > 1:
+        return None
     alignment = _ALIGNED_BYTES // jnp.dtype(problem.dtype).itemsize
     channels, features = (
         -(-math.prod(factors) * count // alignment) * alignment
@@ -133,16 +135,14 @@ def folded(problem: Convolution, image_factors: Sizes, output_factors: Sizes) ->
         return taps.into(_resized(copies, (features, *copies.shape[1:])))
 
     def collect(wide: jax.Array) -> jax.Array:
-        copies = widened(taps.back(wide))
+        copies = taps.back(wide)
 
         def copy_at(number: int, corner: Sequence[int]) -> jax.Array:
             axes = zip(corner, problem.span, problem.dilation)
             own = slice(number * problem.features, (number + 1) * problem.features)
             return copies[own, :, *(slice(at, at + span, d) for at, span, d in axes)]
 
-        return functools.reduce(jnp.add, map(copy_at, itertools.count(), corners)).astype(
-            wide.dtype
-        )
+        return functools.reduce(jnp.add, map(copy_at, itertools.count(), corners))
 
     image = _blocks_into_channels(
         problem.image, image_factors, new.image, problem.channels, channels

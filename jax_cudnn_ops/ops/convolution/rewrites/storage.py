@@ -13,7 +13,7 @@ from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 def in_floats(problem: Convolution) -> Rewritten | None:
     """Runs an int8 convolution in a float type that holds every partial sum exactly."""
-    if problem.dtype != "int8":
+    if problem.dtype != "int8" or problem.has_epilogue:
         return None
     first, second, result = (tensor.size for tensor in problem.tensors)
     # Each element of the result sums over at most the filter, less the axis that they share.

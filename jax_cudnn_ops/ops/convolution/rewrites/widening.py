@@ -29,11 +29,11 @@ def _along_rows(problem: Convolution, factor: int) -> tuple[int, ...]:
     return (1,) * (problem.rank - 1) + (factor,)
 
 
-def _preferred_if(condition: bool, rewritten: Rewritten) -> Rewritten:
-    return replace(rewritten, priority=Priority.PREFERRED) if condition else rewritten
+def _preferred_if(condition: bool, rewritten: Rewritten | None) -> Rewritten | None:
+    return replace(rewritten, priority=Priority.PREFERRED) if condition and rewritten else rewritten
 
 
-def _strides_folded(problem: Convolution, outputs: int) -> Rewritten:
+def _strides_folded(problem: Convolution, outputs: int) -> Rewritten | None:
     factors = (*problem.stride[:-1], problem.stride[-1] * outputs)
     return folded(problem, factors, _along_rows(problem, outputs))
 
@@ -66,9 +66,9 @@ def space_to_depth(problem: Convolution) -> Rewritten | None:
     """A strided layer with few channels becomes an unstrided one with more."""
     if not _is_strided_stem(problem):
         return None
-    return replace(
-        _strides_folded(problem, _outputs_to_align(problem)), priority=Priority.PREFERRED
-    )
+    # Where outputs cannot be folded, the channels are padded.
+    aligned = _strides_folded(problem, _outputs_to_align(problem))
+    return _preferred_if(True, aligned or _strides_folded(problem, 1))
 
 
 def wider_space_to_depth(problem: Convolution) -> Rewritten | None:
