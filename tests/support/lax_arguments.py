@@ -71,10 +71,9 @@ def extreme_convolution(rng):
         output = [(n - k) // s + 1 for n, k, s in zip(padded, spans, strides)]
         lhs = (pick(rng, 1, 2) * batch_groups, inputs * feature_groups, *image)
         rhs = (outputs * groups, inputs, *window)
-        # The reference writes the padding and the dilation out, and must stay quick.
-        work = lhs[0] // batch_groups * math.prod(rhs) * math.prod(padded)
+        work = lhs[0] // batch_groups * math.prod(rhs) * math.prod(map(max, output, image))
         steep = groups > 3 or max(strides + spread + dilation) > 3 or np.greater(spans, image).any()
-        if steep and min(output) > 0 and work < 10**8 and math.prod(padded) * groups < 10**6:
+        if steep and min(output) > 0 and work < 10**7 and math.prod(padded) * groups < 10**7:
             break
     shuffled = [tuple(map(int, rng.permutation(rank + 2))) for _ in range(3)]
     numbers = pick(rng, lax.ConvDimensionNumbers(*shuffled), random_numbers(rng, rank))

@@ -225,8 +225,38 @@ def cancelling(rng):
     return dataclasses.replace(case, cotangent=cotangent, routes=OURS, admits_inexact=False)
 
 
+def by_definition(lhs, rhs, dimension_numbers, feature_group_count, batch_group_count, **geometry):
+    """lax's convolution in PyTorch. XLA's CPU back end takes minutes over thousands of groups."""
+    lhs, rhs = lhs.permute(dimension_numbers.lhs_spec), rhs.permute(dimension_numbers.rhs_spec)
+    names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    # From the last axis, each becomes two: outputs and taps.
+    for axis, (stride, pads, spread, dilation) in reversed(
+        [*enumerate(zip(*map(geometry.get, names)), 2)]
+    ):
+        size, taps = lhs.shape[axis], rhs.shape[axis]
+        starts = np.arange(0, (size - 1) * spread + 1 + sum(pads) - (taps - 1) * dilation, stride)
+        at = starts[:, None] + dilation * np.arange(taps) - pads[0]
+        at = np.where((at >= 0) & (at % spread == 0) & (at // spread < size), at // spread, size)
+        lhs = F.pad(lhs, (0, 0) * (lhs.ndim - 1 - axis) + (0, 1))
+        lhs = lhs.index_select(axis, torch.tensor(at.ravel())).unflatten(axis, at.shape)
+    if batch_group_count > 1:
+        lhs = lhs.unflatten(0, (batch_group_count, -1)).transpose(0, 1)
+    else:
+        lhs = lhs.unflatten(1, (feature_group_count, -1))
+    outputs, taps = "xyz"[: rhs.ndim - 2], "uvw"[: rhs.ndim - 2]
+    both = "".join(o + t for o, t in zip(outputs, taps))
+    y = torch.einsum(
+        f"ngc{both},gfc{taps}->ngf{outputs}", lhs, rhs.unflatten(0, (lhs.shape[1], -1))
+    )
+    return y.flatten(1, 2).permute(np.argsort(dimension_numbers.out_spec).tolist())
+
+
 def extreme(rng):
-    case = drop_in("conv_general_dilated", extreme_convolution, rng)
+    *shapes, arguments = extreme_convolution(rng)
+    dtype, precision = pick(rng, *FLOATS), pick(rng, None, "highest")
+    ours = functools.partial(jco.conv_general_dilated, **arguments, precision=precision)
+    exact = by_torch(functools.partial(by_definition, **arguments))
+    case = convolution_case(rng, ours, [normal(rng, s, dtype) for s in shapes], exact, precision)
     return dataclasses.replace(case, routes=OURS, may_fall_back=True)
 
 

@@ -21,6 +21,7 @@ _MOST_SKIPPED = 64
 _MOST_PRODUCTS = 1600
 # The same, counting those that the compiler unrolls and then finds to be dead.
 _MOST_UNROLLED = 12 * _MOST_PRODUCTS
+_MOST_TAPS = 400  # Of a chunk. Their loads take the compiler longer still.
 # Of a tile, by axis. Image sides are often multiples of 7.
 _EXTENTS = ((1, 2), (1, 2, 3, 4, 7, 8), (1, 2, 3, 4, 7, 8, 12, 14, 16, 28, 32))
 
@@ -162,6 +163,7 @@ class Geometry:
         for lanes, (tile, chunk) in itertools.product(self._lane_choices(), shapes):
             tiling = Tiling(tile, chunk, lanes)
             fits = self.sums(tiling) <= _MOST_SUMS and self.products(tiling) <= _MOST_PRODUCTS
+            fits = fits and math.prod(chunk) <= _MOST_TAPS
             if fits and self.unrolled(tiling) <= _MOST_UNROLLED:
                 yield tiling
 
