@@ -110,7 +110,7 @@ def _first_calls() -> Iterator[Row]:
 
     x, w = _random((1, 12288, 16384), "bfloat16"), _random((12288, 1, 4), "bfloat16")
     yield _first_call("12,288 groups", conv((1,), "VALID", None, None, None, 12288), x, w)
-    causal = flax.linen.Conv(4096, (4,), padding="CAUSAL", feature_group_count=4096)
+    causal: Any = flax.linen.Conv(4096, (4,), padding="CAUSAL", feature_group_count=4096)
     sizes = {"kernel": (4, 1, 4096), "bias": (4096,)}
     params = {"params": {name: _random(shape, "bfloat16") for name, shape in sizes.items()}}
     x = _random((8, 4096, 4096), "bfloat16")

@@ -35,9 +35,12 @@ def _speed_targets() -> list[_Speed]:
     depthwise, pools = ([w.name for w in workloads if w.family == f] for f in ("depthwise", "pool"))
     resnets = fnmatch.filter(convolutions, "resnet_*")
     others = [w.name for w in load_workloads("other_layers.json")]
+    narrow = [w.name for w in load_workloads("narrow.json")]
     mean, same = geometric_mean, "same_layout_"
     return [
-        _Speed("all 40 over the faster peer, mean", everything, PEERS, mean, 2.0),
+        _Speed("all 40 over the faster peer, mean", everything, PEERS, mean, 2.75),
+        _Speed("narrow layers over the faster peer, mean", narrow, PEERS, mean, 1.8),
+        _Speed("narrow layers over lax, worst", narrow, ["lax"], min, 1 / 1.05),
         _Speed("depthwise over the faster peer, mean", depthwise, PEERS, mean, 3.0),
         _Speed("all 40 over lax, worst", everything, ["lax"], min, 1 / 1.05),
         _Speed(

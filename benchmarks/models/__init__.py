@@ -1,1 +1,1 @@
-"""Whole Flax models."""
+"""Whole models."""

@@ -1,6 +1,5 @@
 """Well-known models in plain Flax, with bf16 activations and f32 weights. None knows of us."""
 
-import dataclasses
 import functools
 
 import flax.linen as nn
@@ -107,25 +106,3 @@ class MobileNetV2(nn.Module):
                 y = layer(nn.relu6(layer(y, wide, 3, 1 if block else stride, wide)), width, 1)
                 x = x + y if block else y
         return Dense(_CLASSES)(nn.relu6(layer(x, 1280, 1)).mean((1, 2)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Model:
-    module: type[nn.Module]
-    input_shape: tuple[int, ...]
-    # Speed over lax's: the least acceptable, and then any higher goal.
-    targets: tuple[float, ...]
-    torchvision_name: str | None = None
-    training: bool = True
-
-
-_NO_SLOWER = 1 / 1.02
-MODELS = {
-    "unet3d": Model(UNet3d, (2, 128, 128, 128, 1), (18, 22)),
-    "hifigan": Model(HifiGan, (32, 64, 80), (3.3, 3.5)),
-    "convnext_t": Model(ConvNextTiny, (128, 224, 224, 3), (1.12, 1.3), "convnext_tiny"),
-    "resnet50": Model(ResNet50, (256, 224, 224, 3), (1.04, 1.08), "resnet50"),
-    "mobilenet_v2": Model(MobileNetV2, (128, 224, 224, 3), (_NO_SLOWER, 1.15), "mobilenet_v2"),
-    "resnet50_infer_1": Model(ResNet50, (1, 224, 224, 3), (_NO_SLOWER,), training=False),
-    "resnet50_infer_256": Model(ResNet50, (256, 224, 224, 3), (_NO_SLOWER,), training=False),
-}

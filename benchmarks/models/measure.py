@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jax_cudnn_ops as jco
 
-from benchmarks.models.flax_models import MODELS, Model
+from benchmarks.models.steps import MODELS, Model, jax_step
 from benchmarks.wall_clock import seconds_a_call
 
 _BURSTS = 7
@@ -24,29 +23,6 @@ _SECONDS_A_BURST = 0.15
 
 def _step_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
     return 1e3 * seconds_a_call(step, wait, _BURSTS, _SECONDS_A_BURST)
-
-
-def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
-    """A jitted step that gives a loss and any gradients, and its seeded arguments."""
-    module, rng = model.module(), np.random.default_rng(0)
-    x = rng.standard_normal(model.input_shape, "float32").astype(jnp.bfloat16)
-
-    def initial(path: Any, like: Any) -> np.ndarray:
-        if path[-1].key == "kernel":
-            scale = np.float32(math.prod(like.shape[:-1]) ** -0.5)
-            return scale * rng.standard_normal(like.shape, "float32")
-        return np.full(like.shape, path[-1].key not in ("bias", "mean"), "float32")
-
-    def loss(params: Any, state: Any, x: jax.Array) -> tuple[jax.Array, Any]:
-        variables, mutable = {"params": params, **state}, list(state) * model.training
-        y, state = module.apply(variables, x, model.training, mutable=mutable)
-        return jnp.mean(jnp.square(y.astype("float32") - 1)), state
-
-    # Made on the host, so that nothing is compiled or tuned before the first step.
-    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), x, False))
-    state = jax.tree.map_with_path(initial, shapes)
-    step = jax.value_and_grad(loss, has_aux=True) if model.training else lambda *a: (loss(*a), ())
-    return jax.jit(step), jax.block_until_ready(jax.device_put((state.pop("params"), state, x)))
 
 
 def measure_jax(model: Model, contender: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Times unmodified Flax models with and without install(). docs/performance.md has the method."""
+"""Times unmodified models with and without install(). docs/performance.md has the method."""
 
 import argparse
 import fnmatch
@@ -14,7 +14,7 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks.models.flax_models import MODELS
+from benchmarks.models.steps import MODELS
 from benchmarks.processes import measured_by
 
 # model -> contender -> figure
@@ -80,19 +80,18 @@ def targets(figures: Figures) -> str:
         cold, warm = (
             row[who]["first_step_s"] / row["lax"]["first_step_s"] for who in ("ours", "warm")
         )
+        least = MODELS[name].least_speed
         rows.append(
             [
                 name,
                 f"{speed:.2f}x",
-                ", ".join(
-                    verdict(f"{least:.2f}x", speed >= least) for least in MODELS[name].targets
-                ),
+                verdict(f"{least:.2f}x", speed >= least),
                 verdict(f"{cold:.2f}", cold <= _MOST_FIRST_STEP),
                 verdict(f"{warm:.2f}", warm <= _MOST_WARM_FIRST_STEP),
                 verdict(f"{memory:.2f}", memory <= _MOST_MEMORY),
             ]
         )
-    headers = ["model", "speed over lax", "targets", "first step / lax's", "warm", "memory / lax's"]
+    headers = ["model", "speed over lax", "target", "first step / lax's", "warm", "memory / lax's"]
     return tabulate(rows, headers, "pipe", disable_numparse=True)
 
 

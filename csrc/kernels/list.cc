@@ -4,7 +4,7 @@ namespace jco {
 
 LaunchReader BandedLaunch, BandedGradientLaunch, CheckLaunch, CompareLaunch, DirectLaunch,
     DirectGradientLaunch, FillLaunch, NanRepairLaunch, PoolingLaunch, SeparablePoolingLaunch,
-    SoftmaxLaunch;
+    SoftmaxLaunch, TensorCoreLaunch, TensorCoreGradientLaunch;
 
 // Stored programs hold these names, so none can be changed or removed.
 const std::map<std::string, Kernel>& Kernels() {
@@ -19,7 +19,9 @@ const std::map<std::string, Kernel>& Kernels() {
       {"mend", {"convolution/nan_repair.cu", NanRepairLaunch}},
       {"pooling", {"pooling/pooling.cu", PoolingLaunch}},
       {"separable_pooling", {"pooling/separable.cu", SeparablePoolingLaunch}},
-      {"softmax", {"softmax/softmax.cu", SoftmaxLaunch}}};
+      {"softmax", {"softmax/softmax.cu", SoftmaxLaunch}},
+      {"tensor_core", {"convolution/tensor_core.cu", TensorCoreLaunch}},
+      {"tensor_core_gradient", {"convolution/tensor_core_gradient.cu", TensorCoreGradientLaunch}}};
   return kernels;
 }
 

@@ -9,15 +9,20 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.adoption.replacement import Replacement, Run
+from jax_cudnn_ops.core.gpu import hardware_of, local_gpu
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import FLOATS
-from jax_cudnn_ops.ops.convolution import fft, reference, run_on_cuda
+from jax_cudnn_ops.ops.convolution import fft, reference, run_on_cuda, tensor_core
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, NARROW_CHANNELS
+from jax_cudnn_ops.primitive import Placement, decide
 
+_ORDINARY = "XLA runs an ordinary layer as fast, and fuses its bias and ReLU"
 _FAST_GROUP_WIDTHS = (8, 16, 32)
 # With fewer than this, the launches around a rewrite cost what it saves.
 _FEW_PRODUCTS = 5 * 10**8
+# A smaller gain may be noise, and does not pay for fixing the layout that XLA would choose.
+_LEAST_GAIN = 1.1
 
 
 def _xla_does_as_well(equation: Equation) -> bool:
@@ -35,6 +40,25 @@ def _xla_does_as_well(equation: Equation) -> bool:
     return narrow >= FEW_CHANNELS or (wide >= FEW_CHANNELS and problem.products < _FEW_PRODUCTS)
 
 
+def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
+    """By the tuner's times where it has them. XLA would run cuDNN, and fuse a bias and ReLU."""
+    problem, options = equation.problem, current_options()
+    if not tensor_core.competes(problem, options):
+        return False
+    ours = decide(problem, options, placement).choice
+    if ours.time_us is None:
+        is_clear = equation.is_gradient or tensor_core.is_far_ahead(problem)
+        return ours.route == tensor_core.ROUTE.name and is_clear
+    theirs = decide(problem, replace(options, route="cudnn"), placement).choice
+    if theirs.time_us is None:
+        return True
+    part = problem.one_slice(problem.slicing(placement.shards))
+    hardware = hardware_of(local_gpu(placement.devices))
+    unfused = 0 if equation.is_gradient else 2 * part.results[0].nbytes
+    added = ours.overhead_us(part, hardware) + unfused / hardware.copied_bytes_a_microsecond
+    return _LEAST_GAIN * ours.time_us + added < theirs.time_us
+
+
 def _needs_replacing(equation: Equation, operand_dtype: Any) -> bool:
     """Whether even plain JAX does better than lax's own lowering."""
     problem = equation.problem
@@ -46,7 +70,7 @@ def _why_convolution_stays(equation: Equation, operand_dtype: Any) -> str | None
     if equation.dtype not in FLOATS or operand_dtype != equation.dtype:
         return f"install() takes floats of one type, not {operand_dtype} into {equation.dtype}"
     if not equation.problem.is_symbolic and _xla_does_as_well(equation):
-        return "XLA runs an ordinary layer as fast, and fuses its bias and ReLU"
+        return _ORDINARY
     return None
 
 
@@ -65,6 +89,10 @@ def replace_convolution(
         return equation.evaluate(lambda *pair: runs[0](*pair)[0], *arrays)
 
     if not _needs_replacing(equation, lhs.dtype):
-        return Replacement(problem, _why_convolution_stays(equation, lhs.dtype), [problem], around)
+        left = _why_convolution_stays(equation, lhs.dtype)
+        replacement = Replacement(problem, left, [problem], around)
+        if left != _ORDINARY:
+            return replacement
+        return replace(replacement, wins=functools.partial(_beats_cudnn, equation))
     by_xla = functools.partial(run_on_cuda, problem, current_options())
     return Replacement(problem, None, [problem], around, functools.partial(around, [by_xla]))

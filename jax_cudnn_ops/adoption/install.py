@@ -37,7 +37,7 @@ def decisions_for(replacement: Replacement, placement: Placement) -> list[Decisi
     """How each of an equation's calls runs, or else the choice that leaves it to XLA."""
     if not _state.value.is_in_force:
         return Choice("reference", "install() is not in force")
-    if replacement.left:
+    if replacement.left and not replacement.wins(placement):
         return Choice("reference", replacement.left)
     decisions = []
     for problem in replacement.calls:

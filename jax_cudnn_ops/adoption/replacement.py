@@ -7,6 +7,7 @@ import jax
 
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.primitive import Placement
 
 Run = Callable[..., Arrays]
 
@@ -20,3 +21,5 @@ class Replacement:
     around: Callable[..., jax.Array]
     # What XLA runs if it gets the equation, where lax's own lowering would fail or do worse.
     fallback: Callable[..., jax.Array] | None = None
+    # Whether, on these devices, it proves faster than XLA in spite of `left`.
+    wins: Callable[[Placement], bool] = lambda placement: False

@@ -18,7 +18,8 @@ from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.heuristic import first_trusted
 from jax_cudnn_ops.tuning.variants import Variant, find_variants
 
-_OPTIONS = Options(selection="heuristic", deterministic=False, cache_dir=None)
+# It offers routes for problems that are too small to gain from them. Nothing is timed here.
+_OPTIONS = Options(selection="exhaustive", deterministic=False, cache_dir=None)
 # Of the largest magnitude: two roundings for 16 bits, and accumulated error for the rest.
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 2e-5, "float64": 1e-12}
 

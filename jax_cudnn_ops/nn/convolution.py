@@ -1,6 +1,7 @@
 """Convolution and transposed convolution, as PyTorch defines them."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -11,12 +12,15 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
-from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments
+from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments, is_sequence
 from jax_cudnn_ops.nn.dispatch import dispatch
-from jax_cudnn_ops.ops.activation.reference import ACTIVATE
+from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS
+from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.equation import precision_name
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.convolution.rules import convolve
+
+_DEFAULT_SLOPE = 0.01
 
 
 def _precision(call: WindowedArguments, precision: Any) -> str:
@@ -63,13 +67,35 @@ def _conv_padding(
     return call.padding([((size - 1) // 2, size // 2) for size in span])
 
 
-def _activation(call: WindowedArguments, activation: Any) -> str | None:
-    name = activation.lower() if isinstance(activation, str) else activation
+def _padding_mode(
+    call: WindowedArguments, padding_mode: Any, low: Sizes, high: Sizes
+) -> str | None:
+    mode = padding_mode.lower() if isinstance(padding_mode, str) else None
+    known = ("zeros", *padding_modes.MODES[1:])
+    call.require(mode in known, f"padding_mode must be one of {known}, got {padding_mode!r}")
+    if mode == "zeros" or not any(low + high):
+        return None
+    for size, pad in zip(call.spatial, map(max, low, high)):
+        least = max({"circular": pad, "reflect": pad + 1}.get(str(mode), 1), 1)
+        call.require(
+            size >= least, f"{mode} padding of {pad} needs an axis of at least {least}, not {size}"
+        )
+    return mode
+
+
+def _activation(call: WindowedArguments, activation: Any) -> tuple[str | None, float]:
+    """Its name, and the slope of a leaky ReLU."""
+    has_slope = is_sequence(activation) and len(activation) == 2
+    name, slope = activation if has_slope else (activation, _DEFAULT_SLOPE)
+    name = name.lower() if isinstance(name, str) else name
     call.require(
-        name is None or name in tuple(ACTIVATE),
-        f"activation must be None or one of {tuple(ACTIVATE)}, got {activation!r}",
+        name in (("leaky_relu",) if has_slope else (None, *ACTIVATIONS)),
+        f"activation must be None, one of {ACTIVATIONS} or ('leaky_relu', slope), "
+        f"got {activation!r}",
     )
-    return name
+    slope = call.real("activation's slope", slope)
+    call.require(math.isfinite(slope), f"activation's slope must be finite, got {slope}")
+    return name, slope if name == "leaky_relu" else 0.0
 
 
 def _with_bias(y: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
@@ -87,10 +113,11 @@ def conv(
     dilation: Size = 1,
     groups: int = 1,
     *,
-    activation: str | None = None,
+    activation: str | tuple[str, float] | None = None,
     residual: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     channels_last: bool = False,
+    padding_mode: str = "zeros",
 ) -> jax.Array:
     """`activation(conv(x, weight) + bias + residual)`; `weight` is [out, in / groups, *window]."""
     call = WindowedArguments(
@@ -117,8 +144,8 @@ def conv(
             call.arrays["residual"] = jnp.broadcast_to(call.arrays["residual"], shape)
         except ValueError:
             raise call.error(f"residual must have the result's shape {list(shape)}") from None
-    activation = _activation(call, activation)
-    dtype = call.dtype if activation in (None, "relu") else call.inexact_dtype()
+    function, slope = _activation(call, activation)
+    dtype = call.dtype if function in (None, "relu") else call.inexact_dtype()
     problem = Convolution(
         kind="forward",
         dtype=dtype,
@@ -137,7 +164,9 @@ def conv(
         low=low,
         bias=bias is not None,
         residual=residual is not None,
-        activation=activation,
+        activation=function,
+        slope=slope,
+        padding_mode=_padding_mode(call, padding_mode, low, high),
     )
     return dispatch(convolve, problem, *call.arrays.values())
 

@@ -8,11 +8,13 @@ import jax
 
 from jax_cudnn_ops.core import custom_call
 from jax_cudnn_ops.core.custom_call import Attributes, Call
+from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.core.operation import operation_of, operations
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem, Slicing, Tensor
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays, Candidate
+from jax_cudnn_ops.tuning.variants import Variant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,10 @@ class Choice:
     def rewritten(self, problem: Problem) -> Problem:
         """What the route runs."""
         return self._steps(problem)[-1].problem
+
+    def overhead_us(self, problem: Problem, hardware: DeviceModel) -> float:
+        """What `time_us` leaves out."""
+        return Variant(problem, steps=tuple(self._steps(problem))).overhead_us(hardware)
 
     def call(self, problem: Problem, options: Options) -> Call:
         return self.candidate(problem).call(self.rewritten(problem), options)

@@ -34,7 +34,7 @@ def fastest(
             best and time.monotonic() > deadline
         ):
             break
-        overhead = variant.traffic / rate + variant.launches * hardware.launch_microseconds
+        overhead = variant.overhead_us(hardware)
         floor = variant.problem.nbytes / rate / _BEYOND_A_COPY
         hopeful = [
             route

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jax_cudnn_ops.core.custom_call import handler_accepts
+from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
@@ -29,11 +30,12 @@ class Variant(NamedTuple):
         steps = sum(step.traffic for step in self.steps)
         return steps + sum(postprocess.traffic for postprocess in self.postprocesses)
 
-    @property
-    def launches(self) -> int:
-        """Those around the route's own."""
-        steps = sum(step.traffic > 0 for step in self.steps)
-        return steps + sum(postprocess.launches for postprocess in self.postprocesses)
+    def overhead_us(self, hardware: DeviceModel) -> float:
+        """What the operations around the route's own call cost."""
+        launches = sum(step.traffic > 0 for step in self.steps)
+        launches += sum(postprocess.launches for postprocess in self.postprocesses)
+        copying = self.traffic / hardware.copied_bytes_a_microsecond
+        return copying + launches * hardware.launch_microseconds
 
     @property
     def last_resorts(self) -> int:

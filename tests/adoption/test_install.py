@@ -16,6 +16,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.diagnostics import explain
+from jax_cudnn_ops.ops.convolution import tensor_core
 
 from support import (
     NHWC,
@@ -27,7 +28,7 @@ from support import (
     python,
     with_gradients,
 )
-from support.fake_gpu import FakeGpu
+from support.fake_gpu import Engine, FakeGpu
 from support.lax_arguments import random_convolution, random_pool
 
 rng = np.random.default_rng(0)
@@ -88,6 +89,33 @@ def test_compiled_functions_and_eager_calls_follow(handlers):
     for expected, change in ((False, jco.uninstall), (True, jco.install), (False, jco.uninstall)):
         change()
         assert [runs_handlers(fn) for fn in functions] == [expected] * 2
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize(
+    ("width", "kernel_us", "selection", "taken"),
+    [
+        # cuDNN takes 100 us, and a pass over the result 80.
+        (32, 10, "autotune", 3),
+        (32, 60, "autotune", 2),
+        (32, 95, "autotune", 0),
+        (512, 10, "autotune", 0),
+        (32, 95, "heuristic", 2),
+        (16, 95, "heuristic", 3),
+    ],
+)
+def test_an_ordinary_layer_is_taken_where_that_wins(
+    width, kernel_us, selection, taken, monkeypatch
+):
+    fake = FakeGpu(monkeypatch)
+    fake.engines, fake.kernel = [Engine(100)], Engine(kernel_us)
+    monkeypatch.setattr(tensor_core, "microseconds", lambda *_: 1)
+    x = jax.ShapeDtypeStruct((6144 // width, 64, 64, width), "float32")
+    w = jax.ShapeDtypeStruct((3, 3, width, width), "float32")
+    with jco.install(), jco.options(selection=selection):
+        text = cuda_text(with_gradients(dense), x, x, w)
+    assert (text.count('kernel = "tensor_core'), calls(text)) == (taken, taken)
+    assert text.count("stablehlo.convolution") == 3 - taken
 
 
 def test_a_with_block_leaves_things_as_it_found_them():

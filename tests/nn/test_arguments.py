@@ -26,7 +26,7 @@ MISTAKES = [
     (lambda x: nn.conv(x, W, padding="full"), "padding must be 'same'"),
     (lambda x: nn.conv(x, W, padding=[(1, 2, 3)] * 2), "nested padding"),
     (lambda x: nn.conv(x, W, padding="same", stride=2), "padding='same' needs a stride of 1"),
-    (lambda x: nn.conv(x, W, activation="gelu"), "activation must be .*'gelu'"),
+    (lambda x: nn.conv(x, W, activation="mish"), "activation must be .*'mish'"),
     (lambda x: nn.conv(x, W, residual=x), r"residual must have the result's shape \[2, 6, 6, 6\]"),
     (lambda x: nn.conv(x, W, precision="very"), "precision 'very'"),
     (lambda x: nn.conv_transpose(x, W), "x has 4 channels, but weight takes 6"),

@@ -13,16 +13,19 @@ import pytest
 from jax import lax
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.tuning import selection
 
 from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
 from support.differential import assert_within_bounds, check, random_options
+from support.forcing import only
 from support.lax_arguments import random_convolution
 from support.random_problems import (
     FAMILIES,
     by_lax,
     case_for_install,
     convolution_case,
+    narrow_layer,
     random_case,
 )
 
@@ -47,7 +50,7 @@ SECONDS_A_PROBLEM = 600
 
 def pytest_generate_tests(metafunc):
     count = metafunc.config.getoption("problems")
-    for name in {"int8_seed", "install_seed"} & set(metafunc.fixturenames):
+    for name in {"int8_seed", "install_seed", "narrow_seed"} & set(metafunc.fixturenames):
         metafunc.parametrize(name, range(count // 20))
     if "seed" in metafunc.fixturenames:
         seeds = {family: -(-count * share // 100) for family, share in SHARES.items()}
@@ -92,6 +95,13 @@ def test_a_random_problem_under_install(install_seed, handlers):
     assert_within_bounds(
         case, installed(handlers, step, case.cotangent, *case.arrays, selection=mode)
     )
+
+
+def test_a_random_problem_on_the_tensor_core_route(narrow_seed):
+    rng = np.random.default_rng([4, narrow_seed])
+    case, mode = narrow_layer(rng), pick(rng, "autotune", "heuristic")
+    with only(tensor_core.ROUTE):
+        check(case, {"route": "auto", "selection": mode}, rng)
 
 
 def test_int8_sums_are_exact(int8_seed):
@@ -150,7 +160,6 @@ def test_deterministic_gives_one_set_of_bits_in_20_runs_and_two_processes(family
         import hashlib, json, sys
         import jax, numpy as np
         import jax_cudnn_ops as jco
-from jax_cudnn_ops.tuning import selection
         from jax_cudnn_ops import _extension as extension
         from support.random_problems import random_case
         from support import with_gradients

@@ -16,7 +16,7 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
-from jax_cudnn_ops.ops.convolution import banded, direct
+from jax_cudnn_ops.ops.convolution import banded, direct, tensor_core
 from jax_cudnn_ops.ops.convolution.nan_repair import nan_repair
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.pooling import separable, tiled
@@ -134,6 +134,10 @@ def calls(dtype, architecture=90):
     yield from (nan_repair(problem).call for problem in convolutions[1:3])
     wide = [dataclasses.replace(p, window=(100, 7), low=(96, 3)) for p in pools if not p.adaptive]
     wide.append(problem_of(lambda: nn.avg_pool(jnp.zeros((1, 1, 5000), dtype), 2000, 1)))
+    narrow = [dataclasses.replace(p, groups=1, batch=64) for p in convolutions]
+    fused = {"bias": True, "padding_mode": "reflect"}
+    narrow[0] = dataclasses.replace(narrow[0], residual=True, activation="gelu", **fused)
+    narrow[-1] = dataclasses.replace(narrow[-1], **fused)
     gpu = Gpu(None, 0, "", architecture)
     for route, problems in (
         (tiled.ROUTE, pools),
@@ -141,6 +145,7 @@ def calls(dtype, architecture=90):
         (softmax_kernel.ROUTE, softmaxes),
         (direct.ROUTE, convolutions),
         (banded.ROUTE, convolutions),
+        (tensor_core.ROUTE, narrow),
     ):
         for problem in problems:
             if not route.refusal(problem, Options()):
@@ -174,6 +179,8 @@ def test_every_kernel_compiles(architecture, dtype):
     expected |= {"separable_pooling", "check"}
     if architecture >= 80 and dtype.endswith("16"):
         expected |= {"banded", "banded_gradient"}
+    if architecture >= 80 and dtype != "float64":
+        expected |= {"tensor_core", "tensor_core_gradient"}
     assert {attributes["kernel"] for attributes in kernels} == expected
     for attributes in kernels:
         extension.compile_kernel(attributes, architecture)

@@ -60,6 +60,25 @@ def any_direct(rng):
     return dataclasses.replace(problem, low=shifted)
 
 
+def any_tensor_core(rng):
+    rank = pick(rng, 1, 2, 2, 2, 3)
+
+    def per_axis(*choices):
+        return tuple(pick(rng, *choices) for _ in range(rank))
+
+    widths = [pick(rng, 8, 12, 16, 24, 33, 48), pick(rng, 2, 3, 6, 8, 16, 20, 32)]
+    problem = layer(
+        rng,
+        pick(rng, 1, 1, 2, 3),
+        *rng.permutation(widths).tolist(),
+        per_axis(1, 3, 4, 11, 19) if rank == 1 else per_axis(1, 2, 3, 3, 3, 5 if rank == 2 else 3),
+        pick(rng, 1, 1, per_axis(1, 2, 2, 3, 4)),
+        pick(rng, 1, 1, per_axis(1, 2, 3, 9 if rank < 3 else 1)),
+    )
+    shifted = tuple(low + pick(rng, 0, 0, 0, -1, 2) for low in problem.low)
+    return dataclasses.replace(problem, low=shifted)
+
+
 def large_windows(rng):
     window = pick(rng, (7, 7), (13, 13), (31, 31), (51, 5), (8, 19))
     return layer(rng, pick(rng, 1, 3), 1, 1, window, dtypes=HALVES)
@@ -99,6 +118,7 @@ CLASSES = {
     ("cudnn", "trimmed"): lambda rng: layer(rng, 1, 8, 8, (3, 3), low=(-1, 4)),
     ("cudnn", None): grouped,
     ("banded", None): large_windows,
+    ("tensor_core", None): any_tensor_core,
     ("kernel", "features_last"): lambda rng: dataclasses.replace(
         any_direct(rng), channels_last=True
     ),

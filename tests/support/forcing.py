@@ -1,6 +1,8 @@
 """Forces a problem down a route that the tuner might not choose."""
 
+import contextlib
 import itertools
+from dataclasses import replace
 from unittest import mock
 
 import jax
@@ -9,7 +11,8 @@ import numpy as np
 from jax_cudnn_ops import primitive
 from jax_cudnn_ops.core.gpu import Gpu, local_gpu
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.tuning import selection
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.tuning import selection, variants
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.faults import Faults, try_plan
 from jax_cudnn_ops.tuning.variants import find_variants
@@ -75,6 +78,20 @@ def at_random(rng):
         )
 
     return mock.patch.object(selection, "ahead_of_time", choose)
+
+
+@contextlib.contextmanager
+def only(route):
+    """Leaves convolutions one route, however small they are."""
+
+    def propose(problem, options, gpu):
+        return route.propose(problem, options, gpu or SOME_GPU)
+
+    with (
+        mock.patch.object(variants, "_routes", return_value=[replace(route, propose=propose)]),
+        mock.patch.object(Convolution, "is_tiny", False),
+    ):
+        yield
 
 
 def in_every_way(fn, *args):

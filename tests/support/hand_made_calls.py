@@ -32,6 +32,7 @@ def sound_calls():
     forward, gradient = depthwise(), depthwise(kind="kernel_gradient")
     average = problem_of(lambda x: nn.avg_pool(x, 2), WIDE_X)
     softmax = problem_of(lambda x: nn.softmax(x, 1), WIDE_X)
+    narrow = functools.partial(dataclasses.replace, groups=1, features=8, bias=True)
     served = {
         "convolution": ("cudnn", forward),
         "cudnn pooling": ("cudnn", average),
@@ -44,6 +45,8 @@ def sound_calls():
         "direct_gradient": ("kernel", gradient),
         "banded": ("banded", forward),
         "banded_gradient": ("banded", gradient),
+        "tensor_core": ("tensor_core", narrow(forward)),
+        "tensor_core_gradient": ("tensor_core", narrow(gradient)),
     }
     calls = {}
     for name, (route_name, problem) in served.items():

@@ -26,6 +26,19 @@ from support.lax_arguments import (
 
 torch.set_num_threads(1)
 BOTH = ("auto", "cudnn")
+ACTIVATIONS = {
+    "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "elu": F.elu,
+    "relu6": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    ("leaky_relu", -0.25): functools.partial(F.leaky_relu, negative_slope=-0.25),
+}
+PADDING_MODES = ("circular", "reflect", "replicate")
 OURS = ("auto", "auto", "cudnn")
 
 
@@ -118,30 +131,40 @@ def drop_in(name, random_arguments, rng, caller=jco):
     return convolution_case(rng, ours, arrays, by_lax(theirs), precision)
 
 
-def conv_case(rng, x_shape, weight_shape, geometry):
+def conv_case(rng, x_shape, weight_shape, geometry, dtypes=FLOATS, precisions=(None, "highest")):
     """`geometry` is the stride, padding, dilation and groups."""
-    dtype, channels_last = jnp.dtype(pick(rng, *FLOATS)), pick(rng, False, True)
-    activation = pick(rng, None, None, "relu", "sigmoid", "tanh")
-    precision = pick(rng, None, "highest")
-    torch_conv = getattr(F, f"conv{len(x_shape) - 2}d")
-    y_shape = torch_conv(torch.zeros(x_shape), torch.zeros(weight_shape), None, *geometry).shape
+    dtype, channels_last = jnp.dtype(pick(rng, *dtypes)), pick(rng, False, True)
+    activation = pick(rng, None, None, "relu", *[pick(rng, *ACTIVATIONS)] * 2)
+    has_kink, precision = "relu" in str(activation), pick(rng, *precisions)
+    stride, padding, *rest = geometry
+    pads = np.broadcast_to(0 if isinstance(padding, str) else padding, len(x_shape) - 2)
+    modes = PADDING_MODES if 0 < pads.max() < min(x_shape[2:]) else ()
+    mode = pick(rng, *["zeros"] * 6, *modes)
+
+    def torch_conv(x, weight, bias):
+        if mode != "zeros":
+            x = F.pad(x, np.repeat(pads[::-1], 2).tolist(), mode)
+        geometry = stride, padding if mode == "zeros" else 0, *rest
+        return getattr(F, f"conv{len(x_shape) - 2}d")(x, weight, bias, *geometry)
+
+    y_shape = torch_conv(torch.zeros(x_shape), torch.zeros(weight_shape), None).shape
     shapes = {"x": x_shape, "weight": weight_shape}
     shapes |= pick(rng, {}, {"bias": weight_shape[0]}, {"bias": weight_shape[0]})
     shapes |= pick(rng, {}, {"residual": tuple(y_shape)})
     moved = [at for at, name in enumerate(shapes) if channels_last and name in ("x", "residual")]
 
     def draw(shape):
-        # Whole numbers, so that rounding cannot move a sum across zero.
-        return rng.integers(-1, 2, shape) if activation == "relu" else normal(rng, shape) / 3
+        # Whole numbers, so that rounding cannot move a sum across a kink.
+        return rng.integers(-1, 2, shape) if has_kink else normal(rng, shape) / 3
 
     def linear(*values):
         given = dict(zip(shapes, values))
-        return torch_conv(*values[:2], given.get("bias"), *geometry) + given.get("residual", 0)
+        return torch_conv(*values[:2], given.get("bias")) + given.get("residual", 0)
 
     def ours(*values):
         given = dict(zip(shapes, values))
         extras = {"activation": activation, "residual": given.get("residual")}
-        layout = {"precision": precision, "channels_last": channels_last}
+        layout = {"precision": precision, "channels_last": channels_last, "padding_mode": mode}
         return nn.conv(*values[:2], given.get("bias"), *geometry, **extras, **layout)
 
     arrays = [to_last(draw(s).astype(dtype), at in moved) for at, s in enumerate(shapes.values())]
@@ -150,15 +173,15 @@ def conv_case(rng, x_shape, weight_shape, geometry):
         return case
 
     def magnitudes(*values):
-        # The activation's slope is at most 1, and moves with the error of the sum before it.
+        # The activation's slope is at most about 1, and moves with the error of the sum before it.
         sums, *gradients = case.magnitudes(*values)
-        curves = activation != "relu"
+        curves = not has_kink
         return [sums + curves, *(gradient * (1 + curves * sums.max()) for gradient in gradients)]
 
-    exact = by_torch(lambda *values: getattr(torch, activation)(linear(*values)), moved)
+    exact = by_torch(lambda *values: ACTIVATIONS[activation](linear(*values)), moved)
     terms = [count + case.terms[0] for count in case.terms]
     return dataclasses.replace(
-        case, exact=exact, magnitudes=magnitudes, terms=terms, admits_inexact=activation != "relu"
+        case, exact=exact, magnitudes=magnitudes, terms=terms, admits_inexact=not has_kink
     )
 
 
@@ -201,6 +224,19 @@ def real_shapes(rng):
 
 def real_layer(rng):
     return conv_case(rng, *real_shapes(rng))
+
+
+def narrow_layer(rng):
+    """For the tensor-core route."""
+    rank, groups = pick(rng, 1, 2, 2, 2, 3), pick(rng, 1, 1, 1, 2, 5)
+    widths = [pick(rng, 8, 16, 24, 32, 33, 48), pick(rng, 2, 3, 6, 8, 16, 20, 32)]
+    channels, features = rng.permutation(widths).tolist()
+    window = sizes(rng, rank, *[(3, 7, 11), (1, 2, 3, 3, 3, 4), (1, 2, 3, 3)][rank - 1])
+    image = sizes(rng, rank, *[(100, 257), (9, 16, 21), (7, 8)][rank - 1])
+    stride, dilation = (pick(rng, 1, 1, sizes(rng, rank, 1, 2, most)) for most in (3, 2))
+    padding = [pick(rng, 0, k // 2, k // 2, k) for k in window]
+    shapes = (pick(rng, 1, 2, 5), groups * channels, *image), (groups * features, channels, *window)
+    return conv_case(rng, *shapes, (stride, padding, dilation, groups), FLOATS[:3], [None])
 
 
 def cancelling(rng):

@@ -23,10 +23,10 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.tuning.compiled_code import compile_within
 
 from support import load_nvrtc, pick
-from support.convolution_classes import KINDS, any_direct, large_windows
+from support.convolution_classes import KINDS, any_direct, any_tensor_core, large_windows
 from support.forcing import SOME_GPU, every_candidate
 from support.hand_made_calls import sound_calls
-from support.random_problems import FAMILIES, problems_in, random_case
+from support.random_problems import FAMILIES, narrow_layer, problems_in, random_case
 
 # Each tool's planted fault, what it says of that, and what it says of a clean run.
 TOOLS = {
@@ -93,9 +93,14 @@ def problems(seeds, rng):
     for family in FAMILIES:
         for _ in range(seeds * (4 if family == "real_layer" else 1)):
             yield from problems_in(random_case(family, rng))
+    for _ in range(3 * seeds):
+        yield from problems_in(narrow_layer(rng))
     # The kernels that use shared memory, which few of those problems reach.
-    for make, kind, _ in itertools.product((any_direct, large_windows), KINDS, range(3 * seeds)):
-        yield dataclasses.replace(make(rng), kind=kind)
+    makers = any_direct, large_windows, any_tensor_core
+    for make, kind, _ in itertools.product(makers, KINDS, range(3 * seeds)):
+        yield dataclasses.replace(
+            make(rng), kind=kind, bias=kind == "kernel_gradient" and pick(rng, False, True)
+        )
 
 
 def own_calls(seeds):

@@ -12,6 +12,7 @@ from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.core import gpu
+from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.tuning import cache, selection, timing
 from jax_cudnn_ops.tuning.store import Store
 
@@ -24,6 +25,9 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 @pytest.fixture
 def fake(monkeypatch):
     selection._warn_once.cache_clear()
+    monkeypatch.setattr(
+        tensor_core, "_suits", lambda problem: False
+    )  # It would outrun the engines.
     return FakeGpu(monkeypatch)
 
 

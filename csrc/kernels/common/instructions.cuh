@@ -54,4 +54,38 @@ void LoadMatrices(const uint16* row, uint32 (&to)[4]) {
   }
 DEFINE_MULTIPLY(bfloat16, "bf16")
 DEFINE_MULTIPLY(float16, "f16")
+
+// In TF32: sums[16, 8] += a[16, 8] * b[8, 8].
+inline void Multiply(float, const uint32 (&a)[4], uint32 b0, uint32 b1, float (&sums)[4]) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+inline uint32 RoundToTf32(uint32 bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+}
+
+// Starts to copy 4, 8 or 16 bytes into shared memory, or to write zeros there.
+template <int kBytes>
+void CopyAsync(char* to, const void* from, bool exists) {
+  const uint32 address = __cvta_generic_to_shared(to), bytes = exists ? kBytes : 0;
+  if constexpr (kBytes == 16) {  // Only this size can bypass the L1 cache.
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from),
+                 "r"(bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(from),
+                 "n"(kBytes), "r"(bytes));
+  }
+}
+
+inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Until only this many of the thread's committed groups are left.
+template <int kPending>
+void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 #endif

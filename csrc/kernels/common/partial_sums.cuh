@@ -3,9 +3,10 @@
 #include "kernels/common/prelude.cuh"
 
 // Adds up `count` partial results of `size` elements each, in a fixed order. A block takes
-// `columns` elements, which is a power of two.
-inline void AddPartials(const Number* __restrict__ partials, int count, int64 size, int columns,
-                        Element* __restrict__ result) {
+// `columns` elements, which divides its threads, and calls write(element, sum) for each.
+template <typename Write>
+void AddPartials(const Number* __restrict__ partials, int count, int64 size, int columns,
+                 Write write) {
   __shared__ Number shared[kThreadsPerBlock];
   const int rows = kThreadsPerBlock / columns, row = threadIdx.x / columns;
   const int64 element = int64(blockIdx.x) * columns + threadIdx.x % columns;
@@ -18,5 +19,5 @@ inline void AddPartials(const Number* __restrict__ partials, int count, int64 si
   __syncthreads();
   if (row > 0 || element >= size) return;
   for (int other = 1; other < rows; ++other) sum += shared[other * columns + threadIdx.x];
-  result[element] = sum;
+  write(element, sum);
 }

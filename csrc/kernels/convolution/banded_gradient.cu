@@ -91,5 +91,6 @@ KERNEL banded_gradient(const Element* __restrict__ image, const Element* __restr
 
 KERNEL banded_gradient_finish(const Element*, const Element*, Element* filter,
                               const float* partials, int64 splits, int64 columns) {
-  AddPartials(partials, splits, kFilterSize, columns, filter);
+  AddPartials(partials, splits, kFilterSize, columns,
+              [&](int64 i, Number sum) { filter[i] = sum; });
 }

@@ -136,5 +136,6 @@ direct_gradient(const Element* __restrict__ image, const Element* __restrict__ o
 
 KERNEL direct_gradient_finish(const Element*, const Element*, Element* filter,
                               const Number* partials, int64 splits, int64 columns) {
-  AddPartials(partials, splits, kFilterSize, columns, filter);
+  AddPartials(partials, splits, kFilterSize, columns,
+              [&](int64 i, Number sum) { filter[i] = sum; });
 }

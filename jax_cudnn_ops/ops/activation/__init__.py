@@ -6,7 +6,7 @@ import jax
 
 from jax_cudnn_ops.core.cudnn import fixed_function_route
 from jax_cudnn_ops.core.operation import Operation
-from jax_cudnn_ops.ops.activation.reference import ACTIVATE, activation_derivative
+from jax_cudnn_ops.ops.activation.reference import activate, activation_derivative
 from jax_cudnn_ops.ops.same_shape import IN_FLOAT32, SameShape, cudnn_call, reference_from
 
 
@@ -19,7 +19,7 @@ class Activation(SameShape):
 
 def _formula(problem: Activation, *operands: jax.Array) -> jax.Array:
     if problem.kind == "forward":
-        return ACTIVATE[problem.function](*operands)
+        return activate(problem.function, *operands)
     return activation_derivative(problem.function, *operands)
 
 

@@ -8,16 +8,43 @@ from jax import lax
 
 from jax_cudnn_ops.core.arrays import widened
 
-ACTIVATE: dict[str, Callable[[jax.Array], jax.Array]] = {
-    "relu": jax.nn.relu,
-    "sigmoid": lax.logistic,
-    "tanh": lax.tanh,
+# activations.cuh lists them in this order. The second argument is a leaky ReLU's slope.
+_FORMULAS: dict[str, Callable[[jax.Array, float], jax.Array]] = {
+    "relu": lambda x, _: jax.nn.relu(x),
+    "sigmoid": lambda x, _: lax.logistic(x),
+    "tanh": lambda x, _: lax.tanh(x),
+    "silu": lambda x, _: jax.nn.silu(x),
+    "gelu": lambda x, _: jax.nn.gelu(x, approximate=False),
+    "gelu_tanh": lambda x, _: jax.nn.gelu(x, approximate=True),
+    "elu": lambda x, _: jax.nn.elu(x),
+    "relu6": lambda x, _: jax.nn.relu6(x),
+    "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
 }
+ACTIVATIONS = tuple(_FORMULAS)
+CUDNN_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 
-def activation_derivative(function: str, y: jax.Array, direction: jax.Array) -> jax.Array:
+def activate(function: str, x: jax.Array, *, slope: float = 0) -> jax.Array:
+    return _FORMULAS[function](x, slope)
+
+
+def is_monotonic(function: str, slope: float) -> bool:
+    """Then its derivative follows from its result, and its argument need not be kept."""
+    return function not in ("silu", "gelu", "gelu_tanh") and slope >= 0
+
+
+def activation_derivative(
+    function: str, y: jax.Array, direction: jax.Array, *, slope: float = 0
+) -> jax.Array:
+    """Of a monotonic function, from its result. A NaN lets a ReLU's through, as in PyTorch."""
     if function == "relu":
-        return jnp.where(y <= 0, 0, direction)  # A NaN lets the direction through, as in PyTorch.
-    wide = widened(y)
-    slope = wide * (1 - wide) if function == "sigmoid" else (1 - wide) * (1 + wide)
-    return (slope * widened(direction)).astype(y.dtype)
+        return jnp.where(y <= 0, 0, direction)
+    if function == "relu6":
+        return jnp.where((y <= 0) | (y >= 6), 0, direction)
+    derivatives: dict[str, Callable[[jax.Array], jax.Array]] = {
+        "sigmoid": lambda y: y * (1 - y),
+        "tanh": lambda y: (1 - y) * (1 + y),
+        "elu": lambda y: jnp.where(y > 0, 1, y + 1),
+        "leaky_relu": lambda y: jnp.where(y > 0, jnp.ones_like(y), slope),
+    }
+    return (derivatives[function](widened(y)) * widened(direction)).astype(y.dtype)

@@ -14,6 +14,7 @@ from jax_cudnn_ops.ops.convolution import (
     fft,
     reference,
     rewrites,
+    tensor_core,
 )
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
@@ -27,7 +28,7 @@ def run_on_cuda(problem: Convolution, options: Options, *operands: jax.Array) ->
 OPERATION = Operation(
     Convolution,
     reference.run,
-    routes=(cudnn.ROUTE, banded.ROUTE, direct.ROUTE),
+    routes=(cudnn.ROUTE, banded.ROUTE, direct.ROUTE, tensor_core.ROUTE),
     stages=rewrites.STAGES,
     left_to_xla=lambda problem, options: fft.REASON if fft.suits(problem, options) else None,
     cuda_reference=run_on_cuda,

@@ -13,6 +13,7 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS, lift
 from jax_cudnn_ops.core.route import Origin, Route, first_reason
+from jax_cudnn_ops.ops.activation.reference import CUDNN_ACTIVATIONS
 from jax_cudnn_ops.ops.convolution import direct
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 
@@ -31,6 +32,9 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             f"cuDNN has no convolution for {problem.dtype}": not (problem.dtype in FLOATS or int8),
             "cuDNN's int8 convolution is forward and channels-last only": int8
             and not (problem.kind == "forward" and problem.channels_last),
+            "cuDNN pads only with zeros": problem.padding_mode is not None,
+            "cuDNN has no such epilogue": problem.activation not in (None, *CUDNN_ACTIVATIONS)
+            or len(problem.results) > 1,
             "cuDNN wants the filter's features first": problem.features_last,
             "cuDNN takes no padding that is negative or as wide as the window": not all(
                 0 <= pad < span for pad, span in pads

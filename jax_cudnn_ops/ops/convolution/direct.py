@@ -51,6 +51,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             f"no direct kernel for {problem.dtype}": problem.dtype not in FLOATS,
             "the direct kernel takes few channels a group": not suits(problem),
             "the direct kernel has no epilogue": problem.has_epilogue,
+            "the direct kernel pads only with zeros": problem.padding_mode is not None,
             "the direct kernel wants features last where channels are": problem.channels_last
             != problem.features_last,
             "the direct kernel takes axes under 2^28": any(abs(n) >= 2**28 for n in extents),
@@ -116,6 +117,6 @@ ROUTE = Route(
     naming=("TILE", "CHUNK", "LANES"),
     excels=_excels,
     least_us=_least_us,
-    gains_from=("unfused", "in_floats", "features_last", "other_layout"),
+    gains_from=("padded", "unfused", "in_floats", "features_last", "other_layout"),
     first_release_number=2,
 )

@@ -43,6 +43,9 @@ _TRAINED = (
 EXAMPLES = (
     *(replace(layer, kind=kind) for layer in _TRAINED for kind in Convolution.ROLES),
     replace(_TRAINED[0], bias=True, residual=True, activation="relu"),
+    replace(_TRAINED[3], bias=True, activation="gelu", padding_mode="reflect"),
+    replace(_TRAINED[3], kind="input_gradient", padding_mode="circular"),
+    replace(_TRAINED[3], kind="kernel_gradient", bias=True, padding_mode="replicate"),
     _layer("float32", (64, 64, 1), (30,), 3, precision="highest", low=(2,), channels_last=False),
     _layer("int8", (32, 32, 1), (8, 8), 3, result_dtype="int32"),
 )

@@ -25,16 +25,19 @@ class Convolution(Windowed):
         "input_gradient": (2, 1, 0),
         "kernel_gradient": (0, 2, 1),
     }
-    LATER_FIELDS = ("features_last",)
+    LATER_FIELDS = ("features_last", "slope", "padding_mode")
 
     features: int
     groups: int
     result_dtype: str
     precision: str = "default"
-    # The epilogue of a forward convolution: activation(convolution + bias + residual).
+    # The epilogue of a forward convolution: activation(convolution + bias + residual). A kernel
+    # gradient with `bias` also gives the bias's gradient.
     bias: bool = False
     residual: bool = False
     activation: str | None = None
+    slope: float = 0.0  # Of a leaky ReLU.
+    padding_mode: str | None = None  # None for zeros.
     # The filter lies in memory as window, channels, features: Flax's order, not cuDNN's.
     features_last: bool = False
 
@@ -57,13 +60,18 @@ class Convolution(Windowed):
         return [tied[place] for place in self.ROLES[self.kind]]
 
     @property
+    def _bias(self) -> list[Tensor]:
+        return [Tensor((self.features,), self.dtype, batched=False)] * self.bias
+
+    @property
     def operands(self) -> tuple[Tensor, ...]:
-        bias = [Tensor((self.features,), self.dtype, batched=False)] * self.bias
-        return (*self._by_role[:2], *bias, *[self.output_tensor] * self.residual)
+        addends = [*self._bias, *[self.output_tensor] * self.residual] * (self.kind == "forward")
+        return (*self._by_role[:2], *addends)
 
     @property
     def results(self) -> tuple[Tensor, ...]:
-        return (self._by_role[2]._replace(dtype=self.result_dtype),)
+        bias = self._bias * (self.kind == "kernel_gradient")
+        return (self._by_role[2]._replace(dtype=self.result_dtype), *bias)
 
     @property
     def products(self) -> int:
@@ -94,11 +102,13 @@ class Convolution(Windowed):
 
     @property
     def bare(self) -> "Convolution":
-        return dataclasses.replace(self, bias=False, residual=False, activation=None)
+        return dataclasses.replace(self, bias=False, residual=False, activation=None, slope=0.0)
 
     @property
     def live_outputs(self) -> tuple[range, ...]:
-        """Along each axis, the outputs whose windows do not lie wholly in the padding."""
+        """Along each axis, the outputs whose windows do not lie wholly in a padding of zeros."""
+        if self.padding_mode:
+            return tuple(map(range, self.output))
         axes = zip(self.output, self.stride, self.span, self.low, self.image)
         return tuple(
             range(max((low - span) // s + 1, 0), min((i - 1 + low) // s + 1, o))
@@ -149,6 +159,7 @@ class Convolution(Windowed):
         batch = -(-self.batch // _FRACTION)
         kept = -(-self.output[0] * self.batch // (batch * _FRACTION))
         dropped = min(max(self.output[0] - kept, 0), (self.image[0] - 1) // self.stride[0])
+        dropped *= not self.padding_mode  # A shorter image may have too little to copy.
         if batch == self.batch and not dropped:
             return None
         return dataclasses.replace(
@@ -162,11 +173,13 @@ class Convolution(Windowed):
         details = [f"{spell(self.image_tensor.shape)} -> {spell(self.output_tensor.shape)}"]
         details += self._geometry(self.high)
         notes = {
+            f"padding_mode={self.padding_mode}": self.padding_mode is not None,
             f"groups={self.groups}": self.groups != 1,
             f"precision={self.precision}": self.precision != "default",
             f"into {self.result_dtype}": self.result_dtype != self.dtype,
             "+bias": self.bias,
             "+residual": self.residual,
             f"+{self.activation}": self.activation is not None,
+            f"slope={self.slope:g}": self.activation == "leaky_relu",
         }
         return details + [note for note, holds in notes.items() if holds]

@@ -1,5 +1,6 @@
 """The three kinds of convolution, each as one lax convolution."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from jax import lax
 from jax_cudnn_ops.core.arrays import filled, widened
 from jax_cudnn_ops.core.problem import Sizes, Tensor
 from jax_cudnn_ops.core.route import Arrays
-from jax_cudnn_ops.ops.activation.reference import ACTIVATE
+from jax_cudnn_ops.ops.activation.reference import activate
+from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 
@@ -51,7 +53,22 @@ def apply_epilogue(problem: Convolution, y: jax.Array, *addends: jax.Array) -> j
             addend.reshape(1, problem.features, *[1] * problem.rank) if addend.ndim == 1 else addend
         )
         total += widened(per_feature)
-    return (ACTIVATE[problem.activation](total) if problem.activation else total).astype(y.dtype)
+    if problem.activation:
+        total = activate(problem.activation, total, slope=problem.slope)
+    return total.astype(y.dtype)
+
+
+def bias_gradient(dy: jax.Array) -> jax.Array:
+    return widened(dy).sum((0, *range(2, dy.ndim))).astype(dy.dtype)
+
+
+def with_epilogue(problem: Convolution, result: jax.Array, *operands: jax.Array) -> Arrays:
+    """The problem's results, given its bare convolution's."""
+    if not problem.has_epilogue:
+        return [result]
+    if problem.kind == "kernel_gradient":
+        return [result, bias_gradient(operands[1])]
+    return [apply_epilogue(problem, result, *operands[2:])]
 
 
 def _cropped(lhs: jax.Array, geometry: Geometry) -> tuple[jax.Array, Geometry]:
@@ -142,11 +159,14 @@ def _convolve(problem: Convolution, method: _Method, a: jax.Array, b: jax.Array)
 
 
 def run_by(problem: Convolution, method: _Method, *operands: jax.Array) -> Arrays:
-    a, b, *addends = operands
+    if problem.padding_mode:
+        unpadded = functools.partial(run_by, padding_modes.without_padding(problem), method)
+        return padding_modes.around(problem, unpadded, *operands)
+    a, b = operands[:2]
     result = (
         filled(problem.results[0], 0, a) if problem.is_empty else _convolve(problem, method, a, b)
     )
-    return [apply_epilogue(problem, result, *addends) if problem.has_epilogue else result]
+    return with_epilogue(problem, result, *operands)
 
 
 def run(problem: Convolution, *operands: jax.Array) -> Arrays:

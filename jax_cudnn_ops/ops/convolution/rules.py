@@ -1,4 +1,4 @@
-"""The three bilinear convolution primitives, and the forward one with an epilogue."""
+"""The three bilinear convolution primitives, and the two that also take or give a bias."""
 
 import functools
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from jax.interpreters import ad, batching
 
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.ops.activation.reference import activation_derivative
+from jax_cudnn_ops.ops.activation.reference import activate, activation_derivative, is_monotonic
+from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.ops.convolution.problem import Convolution
-from jax_cudnn_ops.ops.convolution.reference import apply_epilogue
+from jax_cudnn_ops.ops.convolution.reference import bias_gradient, with_epilogue
 from jax_cudnn_ops.primitive import (
     Axes,
     bind,
@@ -101,31 +102,92 @@ def _batch_fused(
     axes: Axes,
     problem: Convolution,
     options: Options,
-) -> tuple[jax.Array, int]:
-    if all(tensor.batched or axis is None for tensor, axis in zip(problem.operands, axes)):
+) -> tuple[Any, Any]:
+    is_forward = problem.kind == "forward"
+    if is_forward and all(t.batched or axis is None for t, axis in zip(problem.operands, axes)):
         return fold_into_batch(primitive, operands, axes, problem, options)
 
-    def unfused(x: jax.Array, w: jax.Array, *addends: jax.Array) -> jax.Array:
-        return apply_epilogue(problem, convolve(problem.bare, options, x, w), *addends)
+    def unfused(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return with_epilogue(problem, convolve(problem.bare, options, *arrays[:2]), *arrays)
 
-    return jax.vmap(unfused, tuple(axes))(*operands), 0
+    results = jax.vmap(unfused, tuple(axes))(*operands)
+    return (results[0], 0) if is_forward else (results, [0, 0])
+
+
+def _exists(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero)
+
+
+def _bilinear_terms(
+    problem: Convolution, options: Options, primals: Sequence[Any], tangents: Sequence[Any]
+) -> list[jax.Array]:
+    pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
+    return [convolve(problem.bare, options, *pair) for pair in pairs if all(map(_exists, pair))]
 
 
 def _fused_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], problem: Convolution, options: Options
 ) -> tuple[jax.Array, jax.Array]:
-    y = convolve(problem, options, *primals)
-    (x, w), (dx, dw, *addends) = primals[:2], tangents
-    pairs = [pair for pair in ((dx, w), (x, dw)) if not any(isinstance(a, ad.Zero) for a in pair)]
-    terms = [convolve(problem.bare, options, *pair) for pair in pairs]
-    for addend in addends:
-        if not isinstance(addend, ad.Zero):
-            if addend.ndim == 1:
-                # Broadcast in f32, so that the bias's gradient is summed in f32.
-                addend = jax.lax.broadcast_in_dim(widened(addend), y.shape, (1,)).astype(y.dtype)
-            terms.append(addend)
+    function, slope = problem.activation, problem.slope
+    affine = replace(problem, activation=None, slope=0.0)
+    keeps_sum = function is not None and not is_monotonic(function, slope)
+    y = convolve(affine if keeps_sum else problem, options, *primals)
+
+    dx, dw, *addends = tangents
+    terms = []
+    if problem.bias and _exists(dw) and _exists(addends[0]) and tensor_core.leads(problem, options):
+        # One term for both, which transposes into one kernel.
+        biased = replace(problem.bare, bias=True)
+        terms.append(convolve(biased, options, primals[0], dw, addends.pop(0)))
+        dw = ad.Zero(jax.typeof(dw))
+    terms += _bilinear_terms(problem, options, primals, (dx, dw))
+    for addend in filter(_exists, addends):
+        if addend.ndim == 1:
+            # Broadcast in f32, so that the bias's gradient is summed in f32.
+            addend = jax.lax.broadcast_in_dim(widened(addend), y.shape, (1,)).astype(y.dtype)
+        terms.append(addend)
     dy = functools.reduce(jnp.add, terms)
-    return y, activation_derivative(problem.activation, y, dy) if problem.activation else dy
+
+    if function is None:
+        return y, dy
+    if keeps_sum:
+        # Or XLA would store the formula's intermediate results in f32.
+        @jax.checkpoint
+        def activated(total: jax.Array) -> jax.Array:
+            return activate(function, widened(total), slope=slope).astype(total.dtype)
+
+        return jax.jvp(activated, (y,), (dy,))
+    return y, activation_derivative(function, y, dy, slope=slope)
+
+
+def _fused_transpose(
+    cotangent: Any, x: jax.Array, *_: Any, problem: Convolution, options: Options
+) -> list[jax.Array | None]:
+    """Of the term that `_fused_jvp` makes, which is linear in its filter and bias."""
+    if ad.is_undefined_primal(x) or problem.residual or problem.activation:
+        raise NotImplementedError(f"{problem} is not linear in its image")
+    if not _exists(cotangent):
+        return [None] * 3
+    gradient = replace(problem, kind="kernel_gradient")
+    return [None, *bind(fused_gradient_p, gradient, options, x, cotangent)]
+
+
+def _fused_gradient_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], problem: Convolution, options: Options
+) -> tuple[Sequence[jax.Array], list[Any]]:
+    results, dy = bind(fused_gradient_p, problem, options, *primals), tangents[1]
+    dw = functools.reduce(jnp.add, _bilinear_terms(problem, options, primals, tangents))
+    db = bias_gradient(dy) if _exists(dy) else ad.Zero(jax.typeof(results[1]).to_tangent_aval())
+    return results, [dw, db]
+
+
+def _fused_gradient_transpose(
+    cotangents: Sequence[Any], x: Any, dy: Any, problem: Convolution, options: Options
+) -> list[jax.Array | None]:
+    dw, db = map(ad.instantiate_zeros, cotangents)
+    if ad.is_undefined_primal(x):
+        return [_transpose(0, dw, x, dy, problem=problem.bare, options=options), None]
+    return [None, convolve(replace(problem, kind="forward"), options, x, dw, db)]
 
 
 def _taylor_series(
@@ -149,3 +211,8 @@ for _primitive in PRIMITIVES.values():
 
 fused_p = new_primitive("conv_fused", _batch_fused)
 ad.primitive_jvps[fused_p] = _fused_jvp
+ad.primitive_transposes[fused_p] = _fused_transpose
+
+fused_gradient_p = new_primitive("conv_fused_gradient", _batch_fused, multiple_results=True)
+ad.primitive_jvps[fused_gradient_p] = _fused_gradient_jvp
+ad.primitive_transposes[fused_gradient_p] = _fused_gradient_transpose

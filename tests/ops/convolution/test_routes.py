@@ -15,7 +15,7 @@ from jax_cudnn_ops.ops.convolution import OPERATION
 from jax_cudnn_ops.tuning.variants import find_variants
 
 from support import ON_GPU, assert_close, host, normal, pick
-from support.convolution_classes import CLASSES, HALVES, KINDS, any_direct, layer
+from support.convolution_classes import CLASSES, HALVES, KINDS, any_direct, any_tensor_core, layer
 from support.forcing import OPTIONS, forced_choice, ways_of
 
 FOLDING_OUTPUTS = ("wider_space_to_depth", "folded_rows", "folded_outputs")
@@ -55,13 +55,13 @@ def check(route, rewrite, problem, rng, spoil=lambda source: None):
         expected = exact_result(problem, *operands)
     assert len(host.slices_run) >= before + slicing.slices
     assert actual.dtype == problem.dtype
-    assert_close(actual, expected, "tf32" if route == "cudnn" and problem.uses_tf32 else None)
+    assert_close(actual, expected, "tf32" if route != "kernel" and problem.uses_tf32 else None)
     return actual
 
 
 def test_every_rewrite_of_a_float_convolution_is_forced_here():
-    # test_rewrites.py has these three; the banded input gradient takes `as_forward` here too.
-    elsewhere = {"unfused", "in_floats", "as_forward"}
+    # test_rewrites.py has the first three, and test_padding_modes.py the others.
+    elsewhere = {"unfused", "in_floats", "as_forward", "padded", "as_circular_forward"}
     assert {rewrite for _, rewrite in CLASSES} - {None} == set(OPERATION.rewrites) - elsewhere
 
 
@@ -82,6 +82,14 @@ def test_the_direct_kernel(seed):
     while (problem := any_direct(rng)).is_empty:
         pass
     check("kernel", None, dataclasses.replace(problem, kind=KINDS[seed % 3]), rng)
+
+
+@pytest.mark.parametrize("seed", range(12 * SEEDS))
+def test_the_tensor_core_kernels(seed):
+    rng = np.random.default_rng([20, seed])
+    while (problem := any_tensor_core(rng)).is_empty:
+        pass
+    check("tensor_core", None, dataclasses.replace(problem, kind=KINDS[seed % 3]), rng)
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -12,6 +12,8 @@
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
 MATH(exp)
+MATH(expm1)
+MATH(erfc)
 MATH(log)
 MATH(tanh)
 MATH(fabs)
@@ -47,6 +49,10 @@ extern struct Coordinate {
 extern char shared_memory[];
 void __syncthreads();
 void __syncwarp();
+void MultiplyInWarp(const float (&values)[6][2], float (&sums)[4]);
+void StartCopy(char* to, const void* from, int bytes, bool exists);
+void CommitCopies();
+void FinishCopies(int pending);
 }
 
 // Shows `use` what each thread of the warp offers.

@@ -1,4 +1,4 @@
-"""Rewrites into a bare forward convolution and some plain JAX."""
+"""Rewrites into a bare convolution and some plain JAX."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,21 +8,22 @@ import jax
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.reference import apply_epilogue, transposed_filter
+from jax_cudnn_ops.ops.convolution.reference import transposed_filter, with_epilogue
 
 
 def unfused(problem: Convolution) -> Rewritten | None:
-    """Leaves the bias, residual and activation to XLA."""
+    """Leaves the bias, residual and activation to XLA, or the bias's gradient."""
     if not problem.has_epilogue:
         return None
 
-    def around(run: Callable[..., Arrays], x: jax.Array, w: jax.Array, *rest: jax.Array) -> Arrays:
-        return [apply_epilogue(problem, *run(x, w), *rest)]
+    def around(run: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
+        return with_epilogue(problem, *run(*operands[:2]), *operands)
 
-    traffic = (2 + problem.residual) * problem.output_tensor.nbytes
+    traffic = (1 + (problem.kind == "forward") + problem.residual) * problem.output_tensor.nbytes
     # cuDNN's fast precompiled engines have this epilogue, for plain dense layers.
     fuses_well = (
         problem.bias
+        and problem.kind == "forward"
         and problem.activation in (None, "relu")
         and problem.suits_tensor_cores
         and (problem.groups, problem.span) == (1, problem.window)
@@ -53,3 +54,10 @@ def as_forward(problem: Convolution) -> Rewritten | None:
     if problem.groups == 1 and problem.channels < FEW_CHANNELS <= problem.features:
         priority = Priority.NORMAL  # Its few channels can then be folded as outputs.
     return Rewritten(forward, priority, 2 * problem.filter_tensor.nbytes, around)
+
+
+def as_circular_forward(problem: Convolution) -> Rewritten | None:
+    """The same holds with circular padding, where that keeps the image's size."""
+    is_periodic = problem.padding_mode == "circular" and problem.image == problem.output
+    step = as_forward(problem) if is_periodic else None
+    return step and replace(step, priority=Priority.NORMAL)

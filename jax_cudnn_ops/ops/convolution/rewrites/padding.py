@@ -1,5 +1,6 @@
 """Rewrites that move padding between the geometry and memory."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ from jax import lax
 
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 Margins = Sequence[tuple[int, int]]
@@ -42,6 +44,15 @@ def _with_margins(
     return Rewritten(
         new_problem, priority, sum(old.nbytes + new.nbytes for old, new in changed), around
     )
+
+
+def padded(problem: Convolution) -> Rewritten | None:
+    """Writes out a padding that is not zeros."""
+    if not problem.padding_mode:
+        return None
+    unpadded = padding_modes.without_padding(problem)
+    around = functools.partial(padding_modes.around, problem)
+    return Rewritten(unpadded, Priority.NORMAL, 2 * unpadded.image_tensor.nbytes, around)
 
 
 def trimmed(problem: Convolution) -> Rewritten | None:

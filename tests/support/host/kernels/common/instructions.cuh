@@ -26,20 +26,33 @@ void LoadMatrices(const unsigned short* row, unsigned (&to)[4]) {
   });
 }
 
+// Each thread converts its own words first, because the products take most of the time.
 template <typename Element>
 void Multiply(Element, const unsigned (&a)[4], unsigned b0, unsigned b1, float (&sums)[4]) {
-  struct Fragments {
-    unsigned a[4], b[2];
-  };
-  ShareInWarp(Fragments{{a[0], a[1], a[2], a[3]}, {b0, b1}}, [&](auto* of, int lane) {
-    for (int i = 0; i < 4; ++i) {
-      for (int k = 0; k < 16; ++k) {
-        const auto half = [&](unsigned word) {
-          return float(__builtin_bit_cast(Element, (unsigned short)(word >> k % 2 * 16)));
-        };
-        sums[i] += half(of[lane / 4 * 4 + k % 8 / 2].a[i / 2 + k / 8 * 2]) *
-                   half(of[(lane % 4 * 2 + i % 2) * 4 + k % 8 / 2].b[k / 8]);
-      }
+  constexpr int kCount = 4 / sizeof(Element);
+  const unsigned words[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  float values[6][2] = {};
+  for (int i = 0; i < 6 * kCount; ++i) {
+    const unsigned word = words[i / kCount];
+    if constexpr (kCount == 2) {
+      values[i / 2][i % 2] = __builtin_bit_cast(Element, uint16(word >> i % 2 * 16));
+    } else {
+      values[i][0] = __uint_as_float(word & 0xffffe000);
     }
-  });
+  }
+  MultiplyInWarp(values, sums);
+}
+
+inline uint32 RoundToTf32(uint32 bits) {
+  return (bits & 0x7f800000) == 0x7f800000 ? bits : bits + 0x1000;
+}
+
+template <int kBytes>
+void CopyAsync(char* to, const void* from, bool exists) {
+  StartCopy(to, from, kBytes, exists);
+}
+
+template <int kPending>
+void WaitForCopies() {
+  FinishCopies(kPending);
 }

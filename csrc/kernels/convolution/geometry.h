@@ -1,0 +1,50 @@
+// The constants that every convolution kernel has.
+#pragma once
+
+#include <algorithm>
+
+#include "jit/launch.h"
+#include "kernels/common/arithmetic.h"
+#include "kernels/common/windows.h"
+
+namespace jco {
+
+struct Convolution : Windows {
+  explicit Convolution(Constants& constants)
+      : Windows(constants, -kLongest),
+        batch(constants.Number("BATCH")),
+        widths{constants.Number("GROUPS"), constants.Number("CHANNELS"),
+               constants.Number("FEATURES")},
+        backward(constants.Flag("BACKWARD")),
+        channels_last(constants.Flag("CHANNELS_LAST")),
+        x(constants.Word("ELEMENT"), {batch, widths[0], widths[1], Product(image)}),
+        w(x.dtype, {Product(widths), Product(window)}),
+        y(x.dtype, {batch, widths[0], widths[2], Product(output)}) {
+    Require(w.elements <= kMostIndexed, "the filter must have under 2^30 elements");
+  }
+
+  Signature Gather() const { return {{backward ? y : x, w}, {backward ? x : y}}; }
+
+  // A kernel gradient: `partial` runs once for each partial sum, and a second stage adds those.
+  Launch SplitSum(const Attributes& attributes, Stage partial) const {
+    const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostBlocks);
+    const int64_t splits = scalars[0], columns = scalars[1];
+    Require(!backward, "a kernel gradient does not go BACKWARD");
+    Require(kDefaultThreads % columns == 0, "the columns of a block must divide its threads");
+    const int64_t partials = Product({splits, w.elements});
+    Require(partials <= kMostIndexed || attributes.Text("INDEX") == "int64",
+            "the partial sums outgrow INDEX");
+    partial.blocks = Product({partial.blocks, splits});
+    partial.scalars = scalars;
+    return {{{x, y}, {w}},
+            {partial, {partial.function + "_finish", CeilDiv(w.elements, columns), scalars}},
+            partials * std::max<int64_t>(w.element_bytes, 4)};
+  }
+
+  const int64_t batch;
+  const Integers widths;  // Groups, and the channels and features of one.
+  const bool backward, channels_last;
+  const Slice x, w, y;
+};
+
+}  // namespace jco

@@ -1,0 +1,139 @@
+"""Narrow dense and grouped convolutions, by our tensor-core kernels. A candidate is a tiling."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.custom_call import Attributes, Call
+from jax_cudnn_ops.core.device_model import DeviceModel
+from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import FLOATS
+from jax_cudnn_ops.core.route import Route, first_reason
+from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS
+from jax_cudnn_ops.ops.convolution import padding_modes
+from jax_cudnn_ops.ops.convolution.kernels import convolution_constants
+from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
+from jax_cudnn_ops.ops.convolution.tensor_core_costs import Tiling, microseconds, promising_tilings
+
+_MOST_NARROW, _MOST_WIDE = 128, 256
+_MOST_PHASES, _MOST_TAPS = 64, 512
+_MOST_FILTER_ELEMENTS = 2**24
+_TILINGS_TIMED = {"heuristic": 1, "autotune": 4, "exhaustive": 16}
+
+
+def _suits(problem: Convolution) -> bool:
+    narrow, wide = problem.group_widths
+    return narrow <= _MOST_NARROW and FEW_CHANNELS <= wide <= _MOST_WIDE
+
+
+def _excels(problem: Convolution) -> bool:
+    narrow, wide = problem.group_widths
+    return FEW_CHANNELS <= narrow <= 48 and wide <= 64
+
+
+def _refusal(problem: Convolution, options: Options) -> str | None:
+    extents = problem.image + problem.output + problem.span + problem.stride + problem.low
+    phases = math.prod(problem.stride) if problem.kind == "input_gradient" else 1
+    is_float = problem.dtype in FLOATS and problem.result_dtype == problem.dtype
+    return first_reason(
+        {
+            "the tensor-core kernel takes 1 to 3 spatial axes": not 1 <= problem.rank <= 3,
+            "the tensor-core kernel takes f16, bf16 and TF32, and nothing depthwise": not (
+                is_float and problem.suits_tensor_cores
+            ),
+            "the tensor-core kernel takes narrow groups": not _suits(problem),
+            "the tensor-core kernel wants features last where channels are": problem.channels_last
+            != problem.features_last,
+            "the tensor-core input gradient pads only with zeros": problem.kind == "input_gradient"
+            and problem.padding_mode is not None,
+            "the tensor-core kernel takes axes under 2^24": any(abs(n) >= 2**24 for n in extents),
+            "the filter is too large for the tensor-core kernel": problem.filter_tensor.size
+            >= _MOST_FILTER_ELEMENTS
+            or math.prod(problem.window) > _MOST_TAPS,
+            "the stride is too long for the tensor-core kernel": phases > _MOST_PHASES,
+            "it is too small to repay compiling the tensor-core kernel": problem.is_tiny
+            and (options.route, options.selection) in (("auto", "autotune"), ("auto", "heuristic")),
+        }
+    )
+
+
+def competes(problem: Convolution, options: Options) -> bool:
+    """Whether it takes a layer, and may win."""
+    if problem.is_symbolic or options.route != "auto":
+        return False
+    stored = replace(problem, features_last=problem.channels_last)
+    return (
+        _refusal(stored, options) is None
+        and problem.group_widths[0] <= 64
+        and problem.nbytes > 2**24
+    )
+
+
+def leads(problem: Convolution, options: Options) -> bool:
+    """Whether it takes a layer, and is expected to win."""
+    return competes(problem, options) and _excels(problem)
+
+
+def is_far_ahead(problem: Convolution) -> bool:
+    """Whether it is expected to beat cuDNN by more than a pass over the result."""
+    return problem.group_widths[1] <= 16
+
+
+def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
+    constants = {
+        **convolution_constants(problem),
+        "PADDING_MODE": padding_modes.MODES.index(problem.padding_mode),
+        "BIAS": int(problem.bias),
+    }
+    if problem.kind == "kernel_gradient":
+        return Call("kernel", {"kernel": "tensor_core_gradient", **constants})
+    epilogue: Attributes = {
+        "RESIDUAL": int(problem.residual),
+        "ACTIVATION": (None, *ACTIVATIONS).index(problem.activation),
+        "SLOPE_BITS": int(np.float32(problem.slope).view("uint32")),
+    }
+    return Call("kernel", {"kernel": "tensor_core", **constants, **epilogue})
+
+
+def _within_limit(problem: Convolution, options: Options, tiling: Tiling) -> Attributes:
+    """Its settings and workspace, with fewer partial sums if those would outgrow the limit."""
+
+    def workspace(splits: int) -> int:
+        call = ROUTE.call(problem, options, {**settings, "scalars": [splits]})
+        return extension.describe_launch(call.attributes).workspace_bytes
+
+    settings, splits = tiling.settings, tiling.splits
+    if problem.kind == "kernel_gradient":
+        splits = max(min(splits, options.workspace_limit // workspace(1)), 1)
+    return {**settings, "scalars": [splits], "workspace": workspace(splits)}
+
+
+@functools.lru_cache(256)
+def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    if gpu is None or gpu.architecture < 80:
+        return []
+    tilings = promising_tilings(problem, gpu.hardware, _TILINGS_TIMED[options.selection])
+    return [_within_limit(problem, options, tiling) for tiling in tilings]
+
+
+@functools.lru_cache(256)
+def _least_us(problem: Convolution, hardware: DeviceModel) -> float:
+    best = promising_tilings(problem, hardware, 1)
+    return 0.7 * microseconds(problem, hardware, best[0]) if best else 0
+
+
+ROUTE = Route(
+    "tensor_core",
+    _refusal,
+    _describe,
+    _propose,
+    naming=("TILE", "ROWS", "WARPS", "STAGES"),
+    excels=_excels,
+    least_us=_least_us,
+    gains_from=("padded", "as_circular_forward", "features_last"),
+)

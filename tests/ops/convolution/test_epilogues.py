@@ -1,0 +1,99 @@
+"""`nn.conv`'s activations and its bias's gradient, in the tensor-core kernels."""
+
+import functools
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from jax.test_util import check_grads
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.ops.convolution import tensor_core
+
+from support import assert_close, cuda_text, normal, run, with_gradients
+from support.forcing import only
+from support.random_problems import ACTIVATIONS
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
+def test_an_activation_is_pytorchs(activation):
+    # Exact in TF32, and the filter is an identity.
+    x = np.float32(np.r_[np.arange(-60, 60) / 8, 0, 0, 0, 0, 60, -60, 2**14, -(2**14)])
+    x, w = np.r_[x, [np.nan] * 8].astype("float32").reshape(1, -1, 8), np.eye(8, dtype="float32")
+    layer = functools.partial(
+        nn.conv, weight=w[..., None], activation=activation, channels_last=True
+    )
+    given = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    expected = ACTIVATIONS[activation](given)
+    (slopes,) = torch.autograd.grad(expected.sum(), given)
+    with only(tensor_core.ROUTE), jco.options(selection="heuristic"):
+        np.testing.assert_allclose(run(layer, x), expected.detach(), rtol=2e-6, atol=1e-6)
+    actual = jax.jvp(functools.partial(layer, precision="highest"), [x], [np.ones_like(x)])[1]
+    np.testing.assert_allclose(actual[:, :-1], slopes[:, :-1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "channels_last", "features"),
+    [("float32", True, 24), ("float32", False, 160), ("bfloat16", True, 18)],
+)
+def test_the_biass_gradient_comes_with_the_kernels_and_is_not_rounded_to_tf32(
+    dtype, channels_last, features
+):
+    layer = functools.partial(nn.conv, padding=1, groups=2, channels_last=channels_last)
+    rng = np.random.default_rng(0)
+    x, dy = (normal(rng, (3, 9, 7, n), dtype) for n in (32, features))
+    w, b = normal(rng, (features, 16, 3, 3), dtype), normal(rng, features, dtype)
+    expected = dy.astype("float64").sum((0, 1, 2))
+    if not channels_last:
+        x, dy = np.moveaxis(x, -1, 1), np.moveaxis(dy, -1, 1)
+    with (
+        only(tensor_core.ROUTE),
+        mock.patch.object(tensor_core, "leads", return_value=True),
+        jco.options(selection="heuristic"),
+    ):
+        *_, actual = run(with_gradients(layer), dy, x, w, b)
+        text = cuda_text(with_gradients(layer), dy, x, w, b)
+    assert_close(actual, expected)
+    assert "tensor_core_gradient" in text
+    assert "stablehlo.reduce" not in text
+
+
+@pytest.mark.parametrize("activation", [None, "elu", "silu"])
+def test_the_fused_gradient_can_be_differentiated_transposed_and_mapped(activation):
+    rng = np.random.default_rng(0)
+    x, w, b = (normal(rng, shape) for shape in ((2, 3, 6), (4, 3, 2), (4,)))
+
+    def transformed():
+        layer = functools.partial(nn.conv, activation=activation)
+        y, pullback = jax.vjp(layer, x, w, b)
+        gradient = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (1, 2))
+        results = jax.linear_transpose(pullback, y)((x, w, b)), jax.jacrev(layer, (1, 2))(x, w, b)
+        return gradient, (*results, jax.vmap(gradient, (0, None, None))(x[:, None], w, b))
+
+    _, expected = transformed()
+    jax.clear_caches()
+    with mock.patch.object(tensor_core, "leads", return_value=True):
+        gradient, actual = transformed()
+        assert "conv_fused_gradient" in str(jax.make_jaxpr(gradient)(x, w, b))
+        check_grads(jax.jit(gradient), (x, w, b), 1)
+    jax.clear_caches()
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "activation", ["swish", ("relu", 0.1), ("leaky_relu",), ("leaky_relu", np.nan)]
+)
+def test_a_bad_activation_is_named(activation):
+    with pytest.raises(ValueError, match="conv: activation"):
+        nn.conv(jnp.ones((1, 1, 4)), jnp.ones((1, 1, 3)), activation=activation)
+
+
+def test_a_slope_may_come_in_a_list_and_from_numpy():
+    y = nn.conv(
+        -jnp.ones((1, 1, 1)), jnp.ones((1, 1, 1)), activation=["Leaky_ReLU", np.float32(0.5)]
+    )
+    assert y.item() == -0.5
