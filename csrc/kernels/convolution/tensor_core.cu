@@ -176,8 +176,9 @@ tensor_core(const Element* __restrict__ source, const Element*,
       filter + kFilterBytes, items * kChunks, [&](Index job, char* buffer) {
         const int first = Take(job, Index(kChunks)) * VECTORS * kVectorElements;
         const Tile tile = tile_of(job);
-        Sources::Stage<kHaloPositions, VECTORS, kPitch>(
-            buffer, source, group, first, [&](int number) { return tile.Source(number); });
+        Sources::Stage<kHaloSlabs, kSlabPositions, VECTORS, kPitch>(
+            buffer, source, group, first,
+            [&](int slab, int place) { return tile.Source(slab, place); });
       });
 
   int bases[kFragments];

@@ -65,10 +65,10 @@ constexpr int ProductIndex(int d, int h, int w, int channel_tile, int feature_ti
   return ((tap * CHANNEL_TILES + channel_tile) * FEATURE_TILES + feature_tile) * 2;
 }
 
-// A thread's part in loading 16 channels at a step's positions, transposed. It is the first operand
-// of a product, or the second operands of two. In 16 bits a thread names one row of an ldmatrix.
-// f32 has no such instruction, so a thread loads two neighbouring channels at two positions.
-struct Transposing {
+// A thread's part in loading 16 channels at a step's positions, transposed: the first operand of a
+// product. In 16 bits a thread names one row of an ldmatrix. f32 has no such instruction, so a
+// thread loads two neighbouring channels at two positions.
+struct ImageLoad {
   static constexpr int kPositions = kElementBytes / 2;
 
   static int Position(int i) {
@@ -78,17 +78,17 @@ struct Transposing {
   static int Byte() {
     return kElementBytes == 2 ? threadIdx.x / 8 % 2 * 16 : threadIdx.x % 32 / 4 * 8;
   }
-  // Of a product's row, or of the two products' columns.
+  // Of a product's row.
   static constexpr int Channel(int row) { return kElementBytes == 2 ? row : row % 8 * 2 + row / 8; }
 
   const char* at[kPositions];
 
-  void Load(int offset, uint32 (&to)[4]) const {
+  void operator()(int offset, uint32 (&to)[4]) const {
     if constexpr (kElementBytes == 2) {
       LoadMatrices<true>(reinterpret_cast<const uint16*>(at[0] + offset), to);
     } else {
       UNROLLED for (int i = 0; i < kPositions; ++i) {
-        const auto pair = ::Load<2>(reinterpret_cast<const uint32*>(at[i] + offset));
+        const auto pair = Load<2>(reinterpret_cast<const uint32*>(at[i] + offset));
         to[2 * i] = pair[0], to[2 * i + 1] = pair[1];
       }
       RoundForTensorCores(to);
@@ -96,12 +96,28 @@ struct Transposing {
   }
 };
 
-inline void AddStep(const Transposing& image, const Transposing& output, const Share& share,
+// Loads 16 features as the second operands of two products. Each gets neighbouring registers,
+// because otherwise every product would first move them.
+inline void LoadOutput(const char* step, uint32 (&to)[4]) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (kElementBytes == 2) {
+    const char* row = step + lane % 16 * kOutputPitch + lane / 16 * 16;
+    LoadMatrices<true>(reinterpret_cast<const uint16*>(row), to);
+  } else {
+    UNROLLED for (int i = 0; i < 4; ++i) {
+      const char* position = step + (lane % 4 + i % 2 * 4) * kOutputPitch;
+      to[i] = reinterpret_cast<const uint32*>(position)[lane / 4 + i / 2 * 8];
+    }
+    RoundForTensorCores(to);
+  }
+}
+
+inline void AddStep(const ImageLoad& load_image, const char* output, const Share& share,
                     Sums& sums) {
   uint32 outputs[ROWS][FEATURE_TILES][4];
   UNROLLED for (int i = 0; i < ROWS * FEATURE_TILES; ++i) {
     const int r = i / FEATURE_TILES, n = i % FEATURE_TILES;
-    output.Load(r * kSteps * kStep * kOutputPitch + n * 16 * kElementBytes, outputs[r][n]);
+    LoadOutput(output + r * kSteps * kStep * kOutputPitch + n * 16 * kElementBytes, outputs[r][n]);
   }
   UNROLLED for (int column = 0; column < kChunkDepth * kChunkWidth * CHANNEL_TILES; ++column) {
     const int m = column % CHANNEL_TILES, w = column / CHANNEL_TILES % kChunkWidth;
@@ -109,11 +125,11 @@ inline void AddStep(const Transposing& image, const Transposing& output, const S
     const int slot = TapSlot(share.FirstTap(0) + d, share.FirstTap(1), share.FirstTap(2) + w);
     UNROLLED for (int row = 0; row < ROWS + kChunkHeight - 1; ++row) {
       uint32 values[4];
-      image.Load((slot + TapSlot(0, row, 0)) * kImagePitch + m * 16 * kElementBytes, values);
+      load_image((slot + TapSlot(0, row, 0)) * kImagePitch + m * 16 * kElementBytes, values);
       UNROLLED for (int i = 0; i < ROWS * FEATURE_TILES * 2; ++i) {
         const int half = i % 2, n = i / 2 % FEATURE_TILES, r = i / (2 * FEATURE_TILES), h = row - r;
         if (h < 0 || h >= kChunkHeight) continue;
-        Multiply(Element(), values, outputs[r][n][half], outputs[r][n][half + 2],
+        Multiply(Element(), values, outputs[r][n][2 * half], outputs[r][n][2 * half + 1],
                  sums[ProductIndex(d, h, w, m, n) + half]);
       }
     }
@@ -124,18 +140,16 @@ inline void AddTile(const Tile& tile, const char* buffer, const Share& share, in
                     Sums& sums) {
 #pragma unroll 1
   for (int step = sharer; step < kSteps; step += SHARERS) {
-    Transposing image, output;
-    UNROLLED for (int i = 0; i < Transposing::kPositions; ++i) {
-      const int base = step * kStep + Transposing::Position(i);
+    ImageLoad image;
+    UNROLLED for (int i = 0; i < ImageLoad::kPositions; ++i) {
+      const int base = step * kStep + ImageLoad::Position(i);
       // A member beyond the output has zeros for its features. It reads what the first member does,
       // because its own window could hold a NaN that no true window does.
       const int slot = tile.Result(base, 0).exists ? Member(base).Slot() : 0;
-      image.at[i] =
-          buffer + slot * kImagePitch + share.channel * kElementBytes + Transposing::Byte();
-      output.at[i] = buffer + kImageBytes + base * kOutputPitch + share.feature * kElementBytes +
-                     Transposing::Byte();
+      image.at[i] = buffer + slot * kImagePitch + share.channel * kElementBytes + ImageLoad::Byte();
     }
-    AddStep(image, output, share, sums);
+    const char* output = buffer + kImageBytes + step * kStep * kOutputPitch;
+    AddStep(image, output + share.feature * kElementBytes, share, sums);
   }
 }
 
@@ -190,16 +204,16 @@ tensor_core_gradient(const Element* __restrict__ image, const Element* __restric
   const auto pipeline =
       StartPipeline<kStageBytes>(DynamicSharedMemory(), jobs, [&](Index job, char* buffer) {
         const Tile tile = tile_of(job);
-        Planes<CHANNELS, kSourcePlane>::Stage<kHaloPositions, kBlockChannels / kVectorElements,
-                                              kImagePitch>(
+        Planes<CHANNELS, kSourcePlane>::Stage<kHaloSlabs, kSlabPositions,
+                                              kBlockChannels / kVectorElements, kImagePitch>(
             buffer, image, share.group, share.block_channel,
-            [&](int number) { return tile.Source(number); });
+            [&](int slab, int place) { return tile.Source(slab, place); });
         constexpr int kPadded = kSteps * kStep;
-        Planes<FEATURES, kResultPlane>::Stage<ROWS * kPadded, kBlockFeatures / kVectorElements,
+        Planes<FEATURES, kResultPlane>::Stage<ROWS, kPadded, kBlockFeatures / kVectorElements,
                                               kOutputPitch>(
-            buffer + kImageBytes, output, share.group, share.block_feature, [&](int slot) {
-              Located at = tile.Result(unsigned(slot) % kPadded, unsigned(slot) / kPadded);
-              at.slot = slot;
+            buffer + kImageBytes, output, share.group, share.block_feature, [&](int row, int base) {
+              Located at = tile.Result(base, row);
+              at.slot = row * kPadded + base;
               return at;
             });
       });
@@ -257,9 +271,9 @@ KERNEL tensor_core_gradient_finish(const Element*, const Element*,
     const Share share(element / kPartials, rest);
     d += share.FirstTap(0), h += share.FirstTap(1), w += share.FirstTap(2);
     const int channel =
-        share.block_channel + share.channel + 16 * m + Transposing::Channel(lane / 4 + e / 2 * 8);
-    const int feature = share.block_feature + share.feature + 16 * n +
-                        Transposing::Channel(half * 8 + lane % 4 * 2 + e % 2);
+        share.block_channel + share.channel + 16 * m + ImageLoad::Channel(lane / 4 + e / 2 * 8);
+    const int feature =
+        share.block_feature + share.feature + 16 * n + half * 8 + lane % 4 * 2 + e % 2;
     if (share.chunk >= kChunks || d >= Depth::window || h >= Height::window || w >= Width::window)
       return;
     if (channel >= CHANNELS || feature >= FEATURES) return;

@@ -7,15 +7,6 @@
 
 #include "kernels/convolution/tensor_core_layout.h"
 
-#ifndef ROUND_AT
-#define ROUND_AT 4
-#endif
-#ifndef LANES
-#define LANES kVectors
-#endif
-#ifndef ASYNC_FROM
-#define ASYNC_FROM 4
-#endif
 using Index = INDEX;
 
 constexpr int kElementBytes = sizeof(Element), kVectorElements = 16 / kElementBytes;
@@ -119,6 +110,12 @@ constexpr int TapSlot(int d, int h, int w) {
          Width::Column(w * Width::tap_pitch);
 }
 
+// The halo is copied in slabs, so that a thread's place in one is worked out once for them all.
+// They are its planes if it has several, and else its rows.
+constexpr int kHaloPlanes = SAMPLES * Depth::extent;
+constexpr int kHaloSlabs = kHaloPlanes > 2 ? kHaloPlanes : kHaloPlanes* Height::extent;
+constexpr int kSlabPositions = kHaloPlanes * Height::extent * Width::extent / kHaloSlabs;
+
 struct Tile {
   Width w;
   Height h;
@@ -131,17 +128,20 @@ struct Tile {
         d(Take(index, Index(Depth::tiles)), phase),
         sample(index * SAMPLES) {}
 
-  // By its number in the halo.
-  Located Source(int number) const {
-    const int x = Take(number, Width::extent), row = number;
-    const int at_w = w.Source(x), at_h = h.Source(Take(number, Height::extent));
-    const int at_d = d.Source(Take(number, Depth::extent));
+  Located Source(int slab, int place) const {
+    const int x = Take(place, Width::extent);
+    const int y = kHaloPlanes > 2 ? place : kHaloPlanes > 1 ? Take(slab, Height::extent) : slab;
+    int plane = kHaloPlanes > 1 ? slab : 0;
+    const int row = plane * Height::extent + y;
+    const int at_w = w.Source(x), at_h = h.Source(y);
+    const int at_d = d.Source(SAMPLES > 1 ? Take(plane, Depth::extent) : plane);
+    const Index own = sample + (SAMPLES > 1 ? plane : 0);
     const bool exists =
-        w.Exists(at_w) & h.Exists(at_h) & d.Exists(at_d) & (sample + number < BATCH);
+        w.Exists(at_w) & h.Exists(at_h) & d.Exists(at_d) & (SAMPLES == 1 || own < BATCH);
     const Index position =
         (Index(d.Copied(at_d)) * Height::source_size + h.Copied(at_h)) * Width::source_size +
         w.Copied(at_w);
-    return {sample + number, position, exists, row * kRowSlots + Width::Column(x)};
+    return {own, position, exists, row * kRowSlots + Width::Column(x)};
   }
 
   Located Result(int base, int row) const {
@@ -155,8 +155,6 @@ struct Tile {
   }
 };
 
-constexpr int kHaloPositions = SAMPLES * Depth::extent * Height::extent * Width::extent;
-
 // A tensor whose groups have kChannels each, and whose channels have kPlane positions.
 template <int kChannels, Index kPlane>
 struct Planes {
@@ -169,48 +167,57 @@ struct Planes {
                          : (at.sample * kAll + channel) * kPlane + at.position;
   }
 
-  // Brings kVectors of each of kPositions into shared memory, from channel `first` on. What does
-  // not exist becomes zero.
-  template <int kPositions, int kVectors, int kPitch, typename Locate>
+  // Brings kVectors of each position into shared memory, from channel `first` on. What does not
+  // exist becomes zero. locate(slab, place) finds a position.
+  template <int kSlabs, int kPlaces, int kVectors, int kPitch, typename Locate>
   static void Stage(char* to, const Element* __restrict__ from, int group, int first,
                     Locate locate) {
-    if constexpr (ASYNC_FROM <= kAccess * kElementBytes) {
-      StageAsync<kPositions, kVectors, kPitch>(to, from, group, first, locate);
+    if constexpr (kAccess * kElementBytes >= 4) {
+      StageAsync<kSlabs, kPlaces, kVectors, kPitch>(to, from, group, first, locate);
     } else {
-      StageThroughRegisters<kPositions, kVectors, kPitch>(to, from, group, first, locate);
+      StageThroughRegisters<kSlabs, kPlaces, kVectors, kPitch>(to, from, group, first, locate);
     }
   }
 
  private:
   static constexpr int kAccess = CHANNELS_LAST ? Gcd(kChannels, kVectorElements) : 1;
 
-  template <int kPositions, int kVectors, int kPitch, typename Locate>
+  template <int kSlabs, int kPlaces, int kVectors, int kPitch, typename Locate>
   static void StageAsync(char* to, const Element* __restrict__ from, int group, int first,
                          Locate locate) {
-    // So many threads share a position. Each finds it once, for several copies.
-    constexpr int kLanes = kAccess < kVectorElements ? kVectorElements / kAccess : LANES;
-#pragma unroll 2
-    for (unsigned i = threadIdx.x; i < kPositions * kLanes; i += kThreadsPerBlock) {
-      const Located at = locate(i / kLanes);
-      const int own = i % kLanes * kAccess;
-      const Element* source = from + Offset(at, group, first + own);
-      UNROLLED for (int e = 0; e < kVectors * kVectorElements; e += kLanes * kAccess) {
-        const bool exists = at.exists & (kChannels % (kVectors * kVectorElements) == 0 ||
-                                         first + own + e < kChannels);
-        CopyAsync<kAccess * kElementBytes>(to + at.slot * kPitch + (own + e) * kElementBytes,
-                                           exists ? source + e * kChannelStride : from, exists);
+    // So many threads share a position.
+    constexpr int kLanes = kAccess < kVectorElements ? kVectorElements / kAccess : kVectors;
+    constexpr int kSlabThreads = kPlaces * kLanes;
+    constexpr int kAtOnce = kSlabThreads < kThreadsPerBlock ? kThreadsPerBlock / kSlabThreads : 1;
+    constexpr int kUnroll = kAccess < kVectorElements ? 2 : kSlabs > 24 * kAtOnce ? 8 : 24;
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < kSlabThreads * kAtOnce; i += kThreadsPerBlock) {
+      const int own = i % kLanes * kAccess, place = i % kSlabThreads / kLanes;
+#pragma unroll kUnroll
+      for (int round = 0; round < CeilDiv(kSlabs, kAtOnce); ++round) {
+        const int slab = round * kAtOnce + (kAtOnce > 1 ? i / kSlabThreads : 0);
+        if (kSlabs % kAtOnce && slab >= kSlabs) break;
+        const Located at = locate(slab, place);
+        const Index offset = Offset(at, group, first + own);
+        UNROLLED for (int e = 0; e < kVectors * kVectorElements; e += kLanes * kAccess) {
+          const bool exists = at.exists & (kChannels % (kVectors * kVectorElements) == 0 ||
+                                           first + own + e < kChannels);
+          CopyAsync<kAccess * kElementBytes>(to + at.slot * kPitch + (own + e) * kElementBytes,
+                                             from + (exists ? offset + e * kChannelStride : 0),
+                                             exists);
+        }
       }
     }
   }
 
   // There is no asynchronous copy of 2 bytes.
-  template <int kPositions, int kVectors, int kPitch, typename Locate>
+  template <int kSlabs, int kPlaces, int kVectors, int kPitch, typename Locate>
   static void StageThroughRegisters(char* to, const Element* __restrict__ from, int group,
                                     int first, Locate locate) {
     // A position's loads all start before the first is stored.
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < kPositions; i += kThreadsPerBlock) {
-      const Located at = locate(i);
+    for (unsigned i = threadIdx.x; i < kSlabs * kPlaces; i += kThreadsPerBlock) {
+      const Located at = locate(i / kPlaces, i % kPlaces);
       const Element* source = from + Offset(at, group, first);
       Pack<Element, kVectorElements> vectors[kVectors] = {};
       UNROLLED for (int e = 0; e < kVectors * kVectorElements && e < kChannels; ++e) {
@@ -232,7 +239,7 @@ constexpr Index FilterIndex(int feature, int channel, int tap) {
 
 // Tensor cores would truncate f32 to TF32, which is biased.
 inline void RoundForTensorCores(uint32 (&words)[4]) {
-  UNROLLED for (int i = 0; i < 4 && kElementBytes == ROUND_AT; ++i)
+  UNROLLED for (int i = 0; i < 4 && kElementBytes == 4; ++i)
     words[i] = RoundToTf32(words[i]);
 }
 
