@@ -43,7 +43,7 @@ def _xla_does_as_well(equation: Equation) -> bool:
 def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
     """By the tuner's times where it has them. XLA would run cuDNN, and fuse a bias and ReLU."""
     problem, options = equation.problem, current_options()
-    if not tensor_core.competes(problem, options):
+    if not tensor_core.leads(problem, options):
         return False
     ours = decide(problem, options, placement).choice
     if ours.time_us is None:

@@ -29,7 +29,7 @@ def fastest(
     hardware, rate = gpu.hardware, gpu.hardware.copied_bytes_a_microsecond
     deadline = time.monotonic() + _SECONDS_TO_DEADLINE
     for variant in variants:
-        settled = best and (variant.last_resorts or is_specialised or seconds > _SECONDS_A_PROBLEM)
+        settled = best and (variant.last_resorts or seconds > _SECONDS_A_PROBLEM)
         if (settled and options.selection != "exhaustive") or (
             best and time.monotonic() > deadline
         ):
@@ -39,6 +39,7 @@ def fastest(
         hopeful = [
             route
             for route in variant.routes
+            if not (route.is_general and is_specialised)
             if overhead + max(floor, route.least_us(variant.problem, hardware)) < best_cost
         ]
         if not hopeful:
@@ -53,6 +54,7 @@ def fastest(
             settings = {**winner.candidate.settings, "workspace": winner.plan.workspace_bytes}
             best = Choice(route.name, "fastest timed", variant.rewrites, settings, time_us)
             best_cost = winner.cost_us + overhead
-            # Other variants rarely beat code that a library has compiled for this very problem.
-            is_specialised = winner.candidate.origin is Origin.LIBRARY_JIT
+            # A library's other variants rarely beat code that it compiled for this very problem.
+            is_compiled = winner.candidate.origin is Origin.LIBRARY_JIT
+            is_specialised |= is_compiled and options.selection != "exhaustive"
     return best

@@ -16,7 +16,6 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.diagnostics import explain
-from jax_cudnn_ops.ops.convolution import tensor_core
 
 from support import (
     NHWC,
@@ -109,7 +108,6 @@ def test_an_ordinary_layer_is_taken_where_that_wins(
 ):
     fake = FakeGpu(monkeypatch)
     fake.engines, fake.kernel = [Engine(100)], Engine(kernel_us)
-    monkeypatch.setattr(tensor_core, "microseconds", lambda *_: 1)
     x = jax.ShapeDtypeStruct((6144 // width, 64, 64, width), "float32")
     w = jax.ShapeDtypeStruct((3, 3, width, width), "float32")
     with jco.install(), jco.options(selection=selection):

@@ -130,8 +130,8 @@ def test_two_processes_lower_and_run_one_program(tmp_path):
 def test_the_gpu_compiler_partitions_the_calls(interface, tmp_path):
     program = """
         import json, sys, jax
+        jax.config.update("jax_mock_gpu_topology", "1x4x1")  # Before support starts a back end.
         from support.data_parallel import MODES, arguments, census, step_for
-        jax.config.update("jax_mock_gpu_topology", "1x4x1")
         counted = {}
         for mode in MODES:
             with step_for(sys.argv[1], mode, jax.devices()) as (step, shardings):

@@ -135,7 +135,8 @@ def _fused_jvp(
 
     dx, dw, *addends = tangents
     terms = []
-    if problem.bias and _exists(dw) and _exists(addends[0]) and tensor_core.leads(problem, options):
+    has_both = problem.bias and _exists(dw) and _exists(addends[0])
+    if has_both and tensor_core.leads(replace(problem.bare, kind="kernel_gradient"), options):
         # One term for both, which transposes into one kernel.
         biased = replace(problem.bare, bias=True)
         terms.append(convolve(biased, options, primals[0], dw, addends.pop(0)))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_ops import _extension as extension
@@ -18,11 +19,13 @@ from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.kernels import convolution_constants
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.tensor_core_costs import Tiling, microseconds, promising_tilings
+from jax_cudnn_ops.ops.convolution.tensor_core_costs import Tiling, promising_tilings
 
 _MOST_NARROW, _MOST_WIDE = 128, 256
 _MOST_PHASES, _MOST_TAPS = 64, 512
 _MOST_FILTER_ELEMENTS = 2**24
+_FEWEST_LEADING_BYTES = 2**22
+_LEAST_CLOCKS_A_PRODUCT = 1.45  # Of a multiprocessor, by mma.sync.
 _TILINGS_TIMED = {"heuristic": 1, "autotune": 4, "exhaustive": 16}
 
 
@@ -33,7 +36,14 @@ def _suits(problem: Convolution) -> bool:
 
 def _excels(problem: Convolution) -> bool:
     narrow, wide = problem.group_widths
-    return FEW_CHANNELS <= narrow <= 48 and wide <= 64
+    is_summing, strides = problem.kind == "kernel_gradient", math.prod(problem.stride)
+    if narrow < FEW_CHANNELS:  # With a stride, space to depth fills the tensor cores better.
+        return narrow > 1 and strides == 1 and problem.groups == 1
+    if not is_summing and (math.prod(problem.window) == 1 or (strides > 4 and wide > 32)):
+        return False
+    # cuDNN transposes for its TF32 kernel gradients, and for anything channels-first.
+    transposes = (is_summing and problem.uses_tf32) or not problem.channels_last
+    return wide <= 64 and (narrow <= 48 or transposes)
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:
@@ -62,26 +72,18 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
     )
 
 
-def competes(problem: Convolution, options: Options) -> bool:
-    """Whether it takes a layer, and may win."""
-    if problem.is_symbolic or options.route != "auto":
-        return False
-    stored = replace(problem, features_last=problem.channels_last)
-    return (
-        _refusal(stored, options) is None
-        and problem.group_widths[0] <= 64
-        and problem.nbytes > 2**24
-    )
-
-
 def leads(problem: Convolution, options: Options) -> bool:
-    """Whether it takes a layer, and is expected to win."""
-    return competes(problem, options) and _excels(problem)
+    """Whether it takes a layer, and is expected to win by enough to notice."""
+    if problem.is_symbolic or options.route != "auto" or problem.nbytes < _FEWEST_LEADING_BYTES:
+        return False
+    stored = replace(problem.bare, features_last=problem.channels_last)
+    return _refusal(stored, options) is None and _excels(problem)
 
 
 def is_far_ahead(problem: Convolution) -> bool:
     """Whether it is expected to beat cuDNN by more than a pass over the result."""
-    return problem.group_widths[1] <= 16
+    narrow, wide = problem.group_widths
+    return problem.groups == 1 and narrow <= 16 and wide <= 32
 
 
 def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
@@ -121,10 +123,12 @@ def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequenc
     return [_within_limit(problem, options, tiling) for tiling in tilings]
 
 
-@functools.lru_cache(256)
 def _least_us(problem: Convolution, hardware: DeviceModel) -> float:
-    best = promising_tilings(problem, hardware, 1)
-    return 0.7 * microseconds(problem, hardware, best[0]) if best else 0
+    # One instruction multiplies 16 by 8 by 32 bytes. Fewer than 8 channels are padded.
+    padding = max(FEW_CHANNELS / problem.group_widths[0], 1)
+    instructions = problem.products * padding * jnp.dtype(problem.dtype).itemsize / (16 * 8 * 32)
+    rate = hardware.multiprocessors * hardware.clocks_a_microsecond / _LEAST_CLOCKS_A_PRODUCT
+    return instructions / rate
 
 
 ROUTE = Route(

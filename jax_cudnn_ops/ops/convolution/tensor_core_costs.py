@@ -1,5 +1,10 @@
-"""Ranks the tensor-core kernels' tilings, so that only a few need be compiled and timed."""
+"""Ranks the tensor-core kernels' tilings, so that only a few need be compiled and timed.
 
+The constants were fitted to the times of some 2,000 tilings of 40 layers on an H100.
+"""
+
+import functools
+import heapq
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,12 +16,14 @@ from jax_cudnn_ops.ops.convolution.tensor_core_tilings import Geometry, Work
 _REGISTERS, _MOST_WARPS = 2**16, 48  # Of a multiprocessor.
 _RESERVED_SHARED_BYTES = 1024  # For each block.
 _MOST_RESIDENT = 4
-# A multiprocessor's clocks.
-_A_PRODUCT, _A_FRAGMENT = 1.45, 4
-# Instructions of one thread.
-_A_VECTOR, _A_TRANSPOSED_VECTOR, _A_STORE = 30, 50, 20
-_WAIT_A_JOB, _WAIT_FOR_MEMORY = 400, 1500
-_LIKENESS_PENALTY = 0.02
+_SCHEDULERS = 4
+# Clocks of a multiprocessor.
+_A_PRODUCT, _A_FRAGMENT, _A_ROUNDING = 1.67, 2.0, 4.5
+_A_VECTOR, _A_TRANSPOSED_VECTOR = 0.2, 0.6
+_WAIT_A_JOB, _WAIT_FOR_MEMORY = 320, 750
+_STALLS_OF_ONE_WARP = 1.06
+_RANKED = 200
+_LIKENESS_PENALTY = 0.08
 
 
 class Tiling(NamedTuple):
@@ -46,41 +53,45 @@ def tilings(problem: Convolution, hardware: DeviceModel) -> Iterator[Tiling]:
                 yield Tiling(work, stages, resident, splits)
 
 
-def microseconds(problem: Convolution, hardware: DeviceModel, tiling: Tiling) -> float:
+def _microseconds(problem: Convolution, hardware: DeviceModel, tiling: Tiling) -> float:
     work, stages, resident, splits = tiling
     blocks = -(-work.units * splits // hardware.multiprocessors)
     rounds, together = -(-work.tiles // splits), min(blocks, resident)
-    a_vector = _A_VECTOR if problem.channels_last else _A_TRANSPOSED_VECTOR
-    moving = (a_vector * work.vectors + _A_STORE * work.stores) / 32
-    limits = (
-        _A_PRODUCT * work.products,
-        _A_FRAGMENT * work.fragments + work.vectors / 4 + work.stores / 4,
-        (work.products + work.fragments + 4 * work.rounded + moving) / 4,
+    warps = together * work.warps
+    # Each scheduler has its own tensor core, and the fullest one decides.
+    unevenness = -(-warps // _SCHEDULERS) * _SCHEDULERS / warps
+    issuing = (work.products + work.fragments) / _SCHEDULERS + _A_ROUNDING * work.rounded
+    busy = math.hypot(
+        unevenness * _A_PRODUCT * work.products, unevenness * issuing, _A_FRAGMENT * work.fragments
     )
-    busy = math.hypot(*limits) * (1 + 1 / (together * work.warps))
+    busy += work.vectors * (_A_VECTOR if problem.channels_last else _A_TRANSPOSED_VECTOR)
     waits = work.jobs * (_WAIT_A_JOB + _WAIT_FOR_MEMORY * (stages == 1)) / together
-    arithmetic = blocks * rounds * (busy + waits) / hardware.clocks_a_microsecond
-    moved = 16 * work.units * work.tiles * (work.vectors + work.stores)
-    memory = max(
+    clocks = blocks * rounds * (busy * (1 + _STALLS_OF_ONE_WARP / warps) + waits)
+    limits = (
+        clocks / hardware.clocks_a_microsecond,
+        16
+        * work.units
+        * work.tiles
+        * (work.vectors + work.stores)
+        / hardware.l2_bytes_a_microsecond,
         problem.nbytes / hardware.memory_bytes_a_microsecond,
-        2.5 * moved / hardware.l2_bytes_a_microsecond,
     )
-    fixed = 2 * work.units * splits * work.fixed_bytes / hardware.memory_bytes_a_microsecond
-    return math.cbrt(arithmetic**3 + memory**3) + fixed + 2 * hardware.launch_microseconds
+    # The largest limit decides, but the others overlap it only in part.
+    return math.cbrt(sum(limit**3 for limit in limits))
 
 
 def promising_tilings(problem: Convolution, hardware: DeviceModel, count: int) -> list[Tiling]:
     """The cheapest tilings. The model is rough, so they are kept unalike."""
-    found = list(tilings(problem, hardware))
-    scores = {at: microseconds(problem, hardware, tiling) for at, tiling in enumerate(found)}
-    settings = [tiling.settings for tiling in found]
+    cost = functools.partial(_microseconds, problem, hardware)
+    ranked = heapq.nsmallest(_RANKED, tilings(problem, hardware), key=cost)
+    scores, settings = dict(enumerate(map(cost, ranked))), [each.settings for each in ranked]
     chosen: list[Tiling] = []
     while scores and len(chosen) < count:
         best = min(scores, key=scores.__getitem__)
-        chosen.append(found[best])
+        chosen.append(ranked[best])
         for other in list(scores):
-            alike = sum(value == settings[other][name] for name, value in settings[best].items())
-            scores[other] *= 1 + _LIKENESS_PENALTY * (alike / len(settings[best])) ** 3 * 4
-            if alike == len(settings[best]):
+            same = [value == settings[other][name] for name, value in settings[best].items()]
+            scores[other] *= 1 + _LIKENESS_PENALTY * (sum(same) / len(same)) ** 3
+            if all(same):
                 del scores[other]
     return chosen
