@@ -22,6 +22,8 @@ std::string SpellCudnn(size_t version);
 struct DriverApi {
   void* library;
   JCO_SYMBOL(cuCtxPopCurrent);
+  JCO_SYMBOL(cuCtxGetLimit);
+  JCO_SYMBOL(cuCtxSetLimit);
   JCO_SYMBOL(cuCtxPushCurrent);
   JCO_SYMBOL(cuDeviceGet);
   JCO_SYMBOL(cuDeviceGetAttribute);

@@ -8,6 +8,23 @@ namespace {
 
 // Where a launch finds this much too little, its engine is at fault and not the machine.
 constexpr size_t kAmpleBytes = size_t{1} << 30;
+// About 1 GiB over a large GPU's threads. Shrinking waits for all work, so less is left alone.
+constexpr size_t kSpareStackBytes = 4096;
+
+// The driver enlarges every thread's stack for a kernel that needs it, and never shrinks it. One of
+// cuDNN's engines takes 50 GiB that way, which a candidate that is only tried must give back.
+class StackKeeper {
+ public:
+  StackKeeper() { JCO_DRIVER(cuCtxGetLimit, &before_, CU_LIMIT_STACK_SIZE); }
+  ~StackKeeper() {
+    size_t after = 0;
+    Driver().cuCtxGetLimit(&after, CU_LIMIT_STACK_SIZE);
+    if (after > before_ + kSpareStackBytes) Driver().cuCtxSetLimit(CU_LIMIT_STACK_SIZE, before_);
+  }
+
+ private:
+  size_t before_ = 0;
+};
 
 OwnedByDriver<CUevent> NewEvent() {
   CUevent event;
@@ -66,6 +83,7 @@ std::vector<double> TimePlan(Plan& plan, Buffers buffers, void* workspace, int l
                              int rounds) {
   TimingLock lock(plan.device());
   try {
+    const StackKeeper stack;
     return Times(plan, buffers, workspace, launches, rounds);
   } catch (const OutOfMemory& shortage) {
     const size_t free = FreeBytes(plan.device());

@@ -18,6 +18,7 @@ from support.random_problems import FAMILIES, problems_in, random_case
 
 CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
 CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
+CALLS += ["tensor_core", "tensor_core_gradient"]
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +102,11 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("banded", {"BANDS": 3}, "BANDS must divide"),
         ("banded", {"STRIDE": [1, 2, 2]}, "without stride"),
         ("banded_gradient", {"ROWS": 0}, "ROWS must be from 1"),
+        ("tensor_core", {"TILE": [1, 4096, 4096]}, "too large for shared memory"),
+        ("tensor_core", {"TILE": [1, 4, 8], "ROWS": 3}, "ROWS must divide"),
+        ("tensor_core", {"PADDING_MODE": 2, "LOW": [0, 16, 0]}, "would read outside the image"),
+        ("tensor_core", {"BIAS": 0}, "slice_bytes"),
+        ("tensor_core_gradient", {"scalars": [10**6]}, "more splits than tiles"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
     ],
 )

@@ -119,6 +119,7 @@ CLASSES = {
     ("cudnn", None): grouped,
     ("banded", None): large_windows,
     ("tensor_core", None): any_tensor_core,
+    ("tensor_core", "space_to_depth"): stem,
     ("kernel", "features_last"): lambda rng: dataclasses.replace(
         any_direct(rng), channels_last=True
     ),

@@ -190,7 +190,8 @@ struct Planes {
     constexpr int kSlabThreads = kPlaces * kLanes;
     constexpr int kAtOnce = kSlabThreads < kThreadsPerBlock ? kThreadsPerBlock / kSlabThreads : 1;
     constexpr int kUnroll = kAccess < kVectorElements ? 2 : kSlabs > 24 * kAtOnce ? 8 : 24;
-#pragma unroll 1
+    constexpr int kUnrollPlaces = kSlabs == 1 ? 2 : 1;
+#pragma unroll kUnrollPlaces
     for (unsigned i = threadIdx.x; i < kSlabThreads * kAtOnce; i += kThreadsPerBlock) {
       const int own = i % kLanes * kAccess, place = i % kSlabThreads / kLanes;
 #pragma unroll kUnroll

@@ -26,7 +26,7 @@ _MOST_PHASES, _MOST_TAPS = 64, 512
 _MOST_FILTER_ELEMENTS = 2**24
 _FEWEST_LEADING_BYTES = 2**22
 _LEAST_CLOCKS_A_PRODUCT = 1.45  # Of a multiprocessor, by mma.sync.
-_TILINGS_TIMED = {"heuristic": 1, "autotune": 4, "exhaustive": 16}
+_TILINGS_TIMED = {"heuristic": 1, "autotune": 6, "exhaustive": 16}
 
 
 def _suits(problem: Convolution) -> bool:
@@ -139,5 +139,5 @@ ROUTE = Route(
     naming=("TILE", "ROWS", "WARPS", "STAGES"),
     excels=_excels,
     least_us=_least_us,
-    gains_from=("padded", "as_circular_forward", "features_last"),
+    gains_from=("padded", "as_circular_forward", "space_to_depth", "features_last"),
 )

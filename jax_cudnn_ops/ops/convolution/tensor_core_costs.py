@@ -1,6 +1,6 @@
 """Ranks the tensor-core kernels' tilings, so that only a few need be compiled and timed.
 
-The constants were fitted to the times of some 2,000 tilings of 40 layers on an H100.
+The constants were fitted to the times of some 1,700 tilings of 43 layers on an H100.
 """
 
 import functools
@@ -18,10 +18,11 @@ _RESERVED_SHARED_BYTES = 1024  # For each block.
 _MOST_RESIDENT = 4
 _SCHEDULERS = 4
 # Clocks of a multiprocessor.
-_A_PRODUCT, _A_FRAGMENT, _A_ROUNDING = 1.67, 2.0, 4.5
-_A_VECTOR, _A_TRANSPOSED_VECTOR = 0.2, 0.6
-_WAIT_A_JOB, _WAIT_FOR_MEMORY = 320, 750
-_STALLS_OF_ONE_WARP = 1.06
+_A_PRODUCT, _A_FRAGMENT, _A_ROUNDING = 1.57, 2.74, 4.8
+_A_VECTOR, _A_TRANSPOSED_VECTOR = 0.17, 0.61
+_WAIT_A_JOB, _WAIT_FOR_MEMORY = 225, 830
+_STALLS_OF_ONE_WARP = 0.85
+_SHARE_OF_THE_L2_RATE = 0.44
 _RANKED = 200
 _LIKENESS_PENALTY = 0.08
 
@@ -67,13 +68,10 @@ def _microseconds(problem: Convolution, hardware: DeviceModel, tiling: Tiling) -
     busy += work.vectors * (_A_VECTOR if problem.channels_last else _A_TRANSPOSED_VECTOR)
     waits = work.jobs * (_WAIT_A_JOB + _WAIT_FOR_MEMORY * (stages == 1)) / together
     clocks = blocks * rounds * (busy * (1 + _STALLS_OF_ONE_WARP / warps) + waits)
+    moved = 16 * work.units * work.tiles * (work.vectors + work.stores)
     limits = (
         clocks / hardware.clocks_a_microsecond,
-        16
-        * work.units
-        * work.tiles
-        * (work.vectors + work.stores)
-        / hardware.l2_bytes_a_microsecond,
+        moved / (_SHARE_OF_THE_L2_RATE * hardware.l2_bytes_a_microsecond),
         problem.nbytes / hardware.memory_bytes_a_microsecond,
     )
     # The largest limit decides, but the others overlap it only in part.

@@ -75,10 +75,10 @@ def test_it_would_catch_a_blocked_engine_by_itself(engine, changes, data):
     }
     attributes = cudnn.ROUTE.describe(problem, options, {}).attributes
     causes = []
-    for found in extension.rank_engines(gpu.ordinal, {**attributes, **allowed}, True):
-        if found.id == engine:
-            with refusable():
-                call = cudnn.ROUTE.call(problem, options, {"engine": engine, "knobs": found.knobs})
-                plan = extension.plan(gpu.ordinal, *call)
-                causes.append(check(problem, options, plan, functools.partial(allocate, gpu)))
+    ranked = extension.rank_engines(gpu.ordinal, {**attributes, **allowed}, True)
+    for knobs in [[], *(found.knobs for found in ranked if found.id == engine)]:
+        with refusable():
+            call = cudnn.ROUTE.call(problem, options, {"engine": engine, "knobs": knobs})
+            plan = extension.plan(gpu.ordinal, *call)
+            causes.append(check(problem, options, plan, functools.partial(allocate, gpu)))
     assert any(data in (cause or "") for cause in causes), causes

@@ -1,5 +1,6 @@
-"""Each engine that we admit must be right by itself: the heuristic choice is not cross-checked."""
+"""Each engine that we admit must be right by itself: a check sees only its own data."""
 
+import ctypes
 import dataclasses
 import functools
 import itertools
@@ -11,6 +12,7 @@ import pytest
 from jax import lax
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.core.gpu import local_gpu
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.tuning import selection
 
@@ -122,6 +124,20 @@ def test_no_engine_rounds_the_parts_of_a_long_sum(kind, changes):
     problem = long_sum(kind, **changes)
     # 16 bits cannot hold the partial sums of such integers, but 32 can.
     assert_every_engine_is_exact(problem, np.random.default_rng(0), 3, all_knobs=True, largest=8)
+
+
+@pytest.mark.gpu
+def test_an_engine_that_was_tried_gives_its_stack_back():
+    def stack_bytes():
+        driver, context, size = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_size_t()
+        assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), local_gpu().ordinal)
+        assert not driver.cuCtxSetCurrent(context)
+        assert not driver.cuCtxGetLimit(ctypes.byref(size), 0)
+        return size.value
+
+    problem, before = long_sum("forward", dtype="float16", result_dtype="float16"), stack_bytes()
+    assert_every_engine_is_exact(problem, np.random.default_rng(0), 3, all_knobs=True)
+    assert stack_bytes() <= before + 4096
 
 
 @pytest.mark.gpu

@@ -69,6 +69,14 @@ def test_it_has_second_derivatives_and_can_be_mapped(mode):
     assert_close(jax.vmap(ours)(xs, ws), jax.vmap(explicit)(xs, ws))
 
 
+def test_a_strided_stem_is_folded_only_once_it_is_padded():
+    ours, explicit = layers("reflect", [(3, 3)], stride=4)
+    step, *arguments = step_and_arguments(ours, [(2, 3, 24), (8, 3, 7)], "float32")
+    expected = in_float64_on_cpu(with_gradients(explicit), *arguments)
+    for actual in in_every_way(step, *arguments):
+        assert_close(actual, expected, "tf32")
+
+
 def test_the_mode_is_read_in_any_case_and_is_nothing_without_padding():
     x, w = jnp.arange(4.0).reshape(1, 1, 4), jnp.ones((1, 1, 3))
     assert nn.conv(x, w, padding="same", padding_mode="Circular").tolist() == [[[4, 3, 6, 5]]]

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.core.device_model import DeviceModel
+from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Slicing
-from jax_cudnn_ops.ops.convolution import OPERATION
+from jax_cudnn_ops.ops.convolution import OPERATION, tensor_core
 from jax_cudnn_ops.tuning.variants import find_variants
 
 from support import ON_GPU, assert_close, host, normal, pick
@@ -163,6 +166,20 @@ def test_a_kernel_gradient_stays_within_the_workspace_limit():
     variant = find_variants(problem, options)[0]
     sizes = [s["workspace"] for s in variant.routes[0].propose(variant.problem, options, None)]
     assert 0 < min(sizes) <= max(sizes) <= 1000
+
+
+@pytest.mark.parametrize("architecture", [(80, 163), (86, 99), (90, 227)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_tensor_core_tilings_fit_the_gpus_shared_memory_and_the_workspace_limit(kind, architecture):
+    rng, (version, kibibytes) = np.random.default_rng(0), architecture
+    gpu = Gpu(None, 0, "", version, hardware=DeviceModel(shared_bytes=kibibytes << 10))
+    sizes = {"image": (96, 96), "output": (96, 96), "batch": 64, "channels_last": False}
+    problem = layer(rng, 1, 48, 64, (3, 3), kind=kind, dtypes=["float32"], **sizes)
+    options = dataclasses.replace(OPTIONS, workspace_limit=2**20)
+    offered = tensor_core.ROUTE.candidates(problem, options, gpu)
+    launches = [extension.describe_launch(c.call(problem, options).attributes) for c in offered]
+    assert kibibytes << 9 < max(launch.shared_bytes for launch in launches) <= kibibytes << 10
+    assert max(launch.workspace_bytes for launch in launches) <= options.workspace_limit
 
 
 @pytest.mark.parametrize(

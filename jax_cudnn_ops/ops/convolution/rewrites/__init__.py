@@ -13,7 +13,6 @@ STAGES = (
         Rewrite(storage.in_float32, first_release_number=1),
     ),
     (
-        Rewrite(storage.features_last, first_release_number=1),
         Rewrite(widening.as_matrix_product, first_release_number=2),
         Rewrite(widening.space_to_depth, version=2),
         Rewrite(widening.wider_space_to_depth, first_release_number=2),
@@ -22,5 +21,8 @@ STAGES = (
         Rewrite(widening.merged_groups, first_release_number=2),
         Rewrite(padding.evenly_padded, first_release_number=1),
     ),
-    (Rewrite(storage.other_layout, first_release_number=1),),
+    (
+        Rewrite(storage.features_last, first_release_number=1),
+        Rewrite(storage.other_layout, first_release_number=1),
+    ),
 )

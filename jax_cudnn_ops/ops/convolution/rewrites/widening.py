@@ -18,6 +18,7 @@ def _is_bare(problem: Convolution) -> bool:
         and 1 <= problem.rank <= 3
         and problem.suits_tensor_cores
         and not problem.has_epilogue
+        and not problem.padding_mode
     )
 
 
