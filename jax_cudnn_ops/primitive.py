@@ -24,14 +24,17 @@ from jax_cudnn_ops.tuning.selection import choose, effective_options
 Axes = Sequence[int | None]
 
 
-def bind(primitive: Primitive, problem: Problem, options: Options, *operands: jax.Array) -> Any:
-    """Binds, after making the operands vary over the same `shard_map` axes."""
+def varying_alike(*operands: jax.Array) -> list[jax.Array]:
+    """Makes them vary over the same `shard_map` axes."""
     varying = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    joined = [
+    return [
         jax.lax.pcast(operand, tuple(missing), to="varying") if missing else operand
         for operand, missing in zip(operands, (frozenset().union(*varying) - v for v in varying))
     ]
-    return primitive.bind(*joined, problem=problem, options=options)
+
+
+def bind(primitive: Primitive, problem: Problem, options: Options, *operands: jax.Array) -> Any:
+    return primitive.bind(*varying_alike(*operands), problem=problem, options=options)
 
 
 def merged(array: jax.Array, mapped_axis: int, into: int) -> jax.Array:

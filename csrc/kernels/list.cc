@@ -2,22 +2,26 @@
 
 namespace jco {
 
-LaunchReader BandedLaunch, BandedGradientLaunch, CheckLaunch, CompareLaunch, DirectLaunch,
-    DirectGradientLaunch, FillLaunch, NanRepairLaunch, PoolingLaunch, SeparablePoolingLaunch,
-    SoftmaxLaunch, TensorCoreLaunch, TensorCoreGradientLaunch;
+LaunchReader BandedLaunch, BandedGradientLaunch, ChannelSumsLaunch, CheckLaunch, CompareLaunch,
+    DirectLaunch, DirectGradientLaunch, FillLaunch, InterpolationLaunch, NanRepairLaunch,
+    PoolingLaunch, RowNormLaunch, SeparablePoolingLaunch, SoftmaxLaunch, TensorCoreLaunch,
+    TensorCoreGradientLaunch;
 
 // Stored programs hold these names, so none can be changed or removed.
 const std::map<std::string, Kernel>& Kernels() {
   static const auto& kernels = *new std::map<std::string, Kernel>{
       {"banded", {"convolution/banded.cu", BandedLaunch}},
       {"banded_gradient", {"convolution/banded_gradient.cu", BandedGradientLaunch}},
+      {"channel_sums", {"norm/channel_sums.cu", ChannelSumsLaunch}},
       {"check", {"convolution/check.cu", CheckLaunch}},
       {"compare", {"tuning/compare.cu", CompareLaunch}},
       {"direct", {"convolution/direct.cu", DirectLaunch}},
       {"direct_gradient", {"convolution/direct_gradient.cu", DirectGradientLaunch}},
       {"fill", {"tuning/fill.cu", FillLaunch}},
+      {"interpolation", {"interpolation/interpolation.cu", InterpolationLaunch}},
       {"mend", {"convolution/nan_repair.cu", NanRepairLaunch}},
       {"pooling", {"pooling/pooling.cu", PoolingLaunch}},
+      {"row_norm", {"norm/row_norm.cu", RowNormLaunch}},
       {"separable_pooling", {"pooling/separable.cu", SeparablePoolingLaunch}},
       {"softmax", {"softmax/softmax.cu", SoftmaxLaunch}},
       {"tensor_core", {"convolution/tensor_core.cu", TensorCoreLaunch}},

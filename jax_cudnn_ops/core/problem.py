@@ -55,6 +55,11 @@ class Slicing(NamedTuple):
         return self.shards * self.pieces
 
 
+def summed_as(dtype: str) -> str:
+    """The type in which floats of this one are added up."""
+    return dtype if dtype == "float64" else "float32"
+
+
 def spell(sizes: Sizes) -> str:
     return "x".join(map(str, sizes)) or "()"
 

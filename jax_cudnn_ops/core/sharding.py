@@ -35,10 +35,9 @@ def keeping(axes: Sequence[int], first: Any, *others: Any) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*spec))
 
 
-def with_auto_axes(
-    function: Callable[..., Any], out_sharding: NamedSharding, *operands: Any
-) -> Any:
-    mesh = out_sharding.mesh
+def with_auto_axes(function: Callable[..., Any], out_sharding: Any, *operands: Any) -> Any:
+    """`out_sharding` is one for all the results, or one for each."""
+    mesh = jax.tree.leaves(out_sharding)[0].mesh
     if not mesh.explicit_axes:
         return function(*operands)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

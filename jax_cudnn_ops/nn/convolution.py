@@ -1,26 +1,21 @@
 """Convolution and transposed convolution, as PyTorch defines them."""
 
 import functools
-import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
-from jax_cudnn_ops.nn.arguments import Padding, Size, WindowedArguments, is_sequence
+from jax_cudnn_ops.nn.arguments import Activation, Padding, Size, WindowedArguments
 from jax_cudnn_ops.nn.dispatch import dispatch
-from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.equation import precision_name
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.convolution.rules import convolve
-
-_DEFAULT_SLOPE = 0.01
 
 
 def _precision(call: WindowedArguments, precision: Any) -> str:
@@ -83,21 +78,6 @@ def _padding_mode(
     return mode
 
 
-def _activation(call: WindowedArguments, activation: Any) -> tuple[str | None, float]:
-    """Its name, and the slope of a leaky ReLU."""
-    has_slope = is_sequence(activation) and len(activation) == 2
-    name, slope = activation if has_slope else (activation, _DEFAULT_SLOPE)
-    name = name.lower() if isinstance(name, str) else name
-    call.require(
-        name in (("leaky_relu",) if has_slope else (None, *ACTIVATIONS)),
-        f"activation must be None, one of {ACTIVATIONS} or ('leaky_relu', slope), "
-        f"got {activation!r}",
-    )
-    slope = call.real("activation's slope", slope)
-    call.require(math.isfinite(slope), f"activation's slope must be finite, got {slope}")
-    return name, slope if name == "leaky_relu" else 0.0
-
-
 def _with_bias(y: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
     # Broadcast in f32, so that the bias's gradient is summed in f32.
     spread = lax.broadcast_in_dim(widened(bias.astype(y.dtype)), y.shape, (axis,))
@@ -113,7 +93,7 @@ def conv(
     dilation: Size = 1,
     groups: int = 1,
     *,
-    activation: str | tuple[str, float] | None = None,
+    activation: Activation = None,
     residual: ArrayLike | None = None,
     precision: lax.PrecisionLike = None,
     channels_last: bool = False,
@@ -138,13 +118,8 @@ def conv(
         all(room >= 0 for room in slack), f"weight's window, spanning {span}, exceeds the padded x"
     )
     output = tuple(room // s + 1 for room, s in zip(slack, strides))
-    if residual is not None:
-        shape = call.shape_of(features, output)
-        try:
-            call.arrays["residual"] = jnp.broadcast_to(call.arrays["residual"], shape)
-        except ValueError:
-            raise call.error(f"residual must have the result's shape {list(shape)}") from None
-    function, slope = _activation(call, activation)
+    call.broadcast_residual(call.shape_of(features, output))
+    function, slope = call.activation(activation)
     dtype = call.dtype if function in (None, "relu") else call.inexact_dtype()
     problem = Convolution(
         kind="forward",

@@ -1,12 +1,24 @@
 """The operations. Each folder holds one: its problem, rules, reference, routes and rewrites."""
 
 from jax_cudnn_ops.core.operation import register
-from jax_cudnn_ops.ops import activation, convolution, lrn, pooling, softmax, unpooling
+from jax_cudnn_ops.ops import (
+    activation,
+    convolution,
+    interpolation,
+    lrn,
+    norm,
+    pooling,
+    softmax,
+    unpooling,
+)
 
 register(
     activation.OPERATION,
     convolution.OPERATION,
+    interpolation.OPERATION,
     lrn.OPERATION,
+    norm.BY_CHANNEL,
+    norm.BY_ROW,
     pooling.OPERATION,
     softmax.OPERATION,
     unpooling.OPERATION,

@@ -9,7 +9,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 
 from support import assert_close, normal, run, with_gradients
-from support.random_problems import by_torch
+from support.cases import by_torch
 
 
 @pytest.mark.parametrize("activation", [nn.relu, nn.sigmoid, nn.tanh])

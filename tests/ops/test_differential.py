@@ -17,12 +17,12 @@ from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.tuning import selection
 
 from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
+from support.cases import by_lax
 from support.differential import assert_within_bounds, check, random_options
 from support.forcing import only
 from support.lax_arguments import random_convolution
 from support.random_problems import (
     FAMILIES,
-    by_lax,
     case_for_install,
     convolution_case,
     narrow_layer,
@@ -32,18 +32,19 @@ from support.random_problems import (
 # How many of every hundred problems each family gets.
 SHARES = dict.fromkeys(FAMILIES, 2) | {
     "extreme": 22,
-    "conv_general_dilated": 16,
+    "conv_general_dilated": 14,
     "lax_conv_transpose": 4,
     "conv": 8,
     "real_layer": 3,
     "cancelling": 4,
     "conv_transpose": 4,
-    "max_pool": 7,
-    "avg_pool": 7,
+    "max_pool": 6,
+    "avg_pool": 6,
     "wide_pool": 3,
-    "adaptive_avg_pool": 3,
-    "adaptive_max_pool": 3,
-    "local_response_norm": 4,
+    "relu": 1,
+    "sigmoid": 1,
+    "tanh": 1,
+    "max_unpool": 1,
 }
 SECONDS_A_PROBLEM = 600
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,78 +15,28 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.adoption.equations import replacement_for
 
-from support import FLOATS, in_float64_on_cpu, normal, pick, with_gradients
+from support import FLOATS, normal, pick, with_gradients
+from support.cases import (
+    ACTIVATIONS,
+    BOTH,
+    Case,
+    by_lax,
+    by_torch,
+    cotangent_of,
+    selecting_or_averaging,
+    sizes,
+    to_last,
+)
 from support.lax_arguments import (
     extreme_convolution,
     random_convolution,
     random_pool,
     random_transposed_convolution,
 )
+from support.random_norms import channel_norm, interpolate, row_norm
 
-torch.set_num_threads(1)
-BOTH = ("auto", "cudnn")
-ACTIVATIONS = {
-    "relu": F.relu,
-    "sigmoid": torch.sigmoid,
-    "tanh": torch.tanh,
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
-    "elu": F.elu,
-    "relu6": F.relu6,
-    "leaky_relu": F.leaky_relu,
-    ("leaky_relu", -0.25): functools.partial(F.leaky_relu, negative_slope=-0.25),
-}
 PADDING_MODES = ("circular", "reflect", "replicate")
 OURS = ("auto", "auto", "cudnn")
-
-
-@dataclasses.dataclass
-class Case:
-    ours: Callable
-    arrays: list
-    cotangent: np.ndarray
-    # These two take the cotangent and the arrays, and give the value and each gradient.
-    exact: Callable
-    magnitudes: Callable  # The size of what is summed or cancelled in each element.
-    terms: list  # The longest sum in each.
-    served_by: tuple = BOTH  # The values of `route` under which a handler must run.
-    tf32: bool = False
-    admits_inexact: bool = False
-    routes: tuple = (*["auto"] * 4, "cudnn", "cudnn", "reference")  # To draw from.
-    may_fall_back: bool = False  # cuDNN need not have an engine for it.
-    with_indices: tuple | None = None  # A max pool that also gives indices, and its results.
-
-    def in_float64(self, function):
-        return function(*(np.asarray(a, "float64") for a in (self.cotangent, *self.arrays)))
-
-
-def sizes(rng, rank, *choices):
-    return tuple(pick(rng, *choices) for _ in range(rank))
-
-
-def to_last(array, channels_last=True):
-    return np.moveaxis(array, 1, -1) if channels_last else array
-
-
-def by_lax(function):
-    # XLA's simplifier aborts on a few of lax's convolutions.
-    return functools.partial(
-        in_float64_on_cpu, with_gradients(function), xla_disable_hlo_passes="algsimp"
-    )
-
-
-def by_torch(function, moved=()):
-    """`moved` lists the arrays that are channels-last; then the value is so too."""
-
-    def exact(cotangent, *arrays):
-        tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
-        value = function(*(t.movedim(-1, 1) if at in moved else t for at, t in enumerate(tensors)))
-        value = value.movedim(1, -1) if moved else value
-        gradients = torch.autograd.grad(value, tensors, torch.tensor(cotangent))
-        return [result.detach().numpy() for result in (value, *gradients)]
-
-    return exact
 
 
 def root_sum_squares(bilinear):
@@ -97,11 +46,6 @@ def root_sum_squares(bilinear):
 def counted_terms(bilinear, *arrays):
     ones = [np.ones(array.shape) for array in arrays]
     return [int(counts.max(initial=0)) for counts in bilinear(*ones)]
-
-
-def cotangent_of(rng, ours, arrays):
-    value = jax.eval_shape(ours, *arrays)
-    return normal(rng, value.shape, arrays[0].dtype)
 
 
 def convolution_case(rng, ours, arrays, bilinear, precision):
@@ -328,16 +272,6 @@ def random_window(rng, rank):
     return window, pick(rng, None, 1, 2, sizes(rng, rank, 1, 2, 3, 5)), padding
 
 
-def selecting_or_averaging(rng, ours, x, exact, is_average, terms, served_by):
-    def magnitudes(cotangent, x):
-        # A selected value is copied, and has no error but the one that the bound always allows.
-        value, gradient = exact(np.abs(cotangent), np.abs(x) if is_average else x)
-        return value if is_average else np.zeros_like(value), gradient
-
-    cotangent = cotangent_of(rng, ours, [x])
-    return Case(ours, [x], cotangent, exact, magnitudes, [terms, terms], served_by)
-
-
 def pool_case(rng, name, image, arguments, served_by):
     channels_last, rank = pick(rng, False, True), image.ndim - 2
 
@@ -495,6 +429,9 @@ FAMILIES = {
     "local_response_norm": local_response_norm,
     **named(softmax, "softmax", "log_softmax"),
     **named(activation, "relu", "sigmoid", "tanh"),
+    **named(channel_norm, "batch_norm", "group_norm", "instance_norm"),
+    **named(row_norm, "layer_norm", "rms_norm"),
+    "interpolate": interpolate,
 }
 
 

@@ -13,13 +13,22 @@ enum Activation {
   kGeluTanh,
   kElu,
   kRelu6,
-  kLeakyRelu
+  kLeakyRelu,
+  kJaxLeakyRelu
 };
 
-inline float Sigmoid(float x) { return 1 / (1 + exp(-x)); }
+template <typename T>
+T Sigmoid(T x) {
+  return 1 / (1 + exp(-x));
+}
+
+constexpr double kRootOfHalf = 0.70710678118654752, kNormalPeak = 0.39894228040143268;
+// GELU's approximation is x * Sigmoid(kGeluScale * (x + kGeluCubic * x^3)).
+constexpr double kGeluScale = 1.5957691216057307, kGeluCubic = 0.044715;
 
 // Each comparison lets a NaN through.
-inline float Activate(int activation, float slope, float x) {
+template <typename T>
+T Activate(int activation, T slope, T x) {
   switch (activation) {
     case kRelu:
       return x < 0 ? 0 : x;
@@ -30,16 +39,56 @@ inline float Activate(int activation, float slope, float x) {
     case kSilu:
       return x * Sigmoid(x);
     case kGelu:
-      return 0.5f * x * erfc(-0.70710678f * x);
+      return T(0.5) * x * erfc(T(-kRootOfHalf) * x);
     case kGeluTanh:
-      return x * Sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+      return x * Sigmoid(T(kGeluScale) * (x + T(kGeluCubic) * x * x * x));
     case kElu:
       return x > 0 ? x : expm1(x);
     case kRelu6:
       return x < 0 ? 0 : x > 6 ? 6 : x;
     case kLeakyRelu:
+    case kJaxLeakyRelu:
       return x < 0 ? slope * x : x;
     default:
       return x;
+  }
+}
+
+// The derivative at x, times `direction`.
+template <typename T>
+T Derive(int activation, T slope, T x, T direction) {
+  switch (activation) {
+    case kRelu:
+      return x > 0 ? direction : 0;
+    case kSigmoid: {
+      const T y = Sigmoid(x);
+      return y * (1 - y) * direction;
+    }
+    case kTanh: {
+      const T y = tanh(x);
+      return (1 - y) * (1 + y) * direction;
+    }
+    case kSilu: {
+      const T gate = Sigmoid(x);
+      return gate * (1 + x * (1 - gate)) * direction;
+    }
+    case kGelu:
+      return (T(0.5) * erfc(T(-kRootOfHalf) * x) + T(kNormalPeak) * x * exp(T(-0.5) * x * x)) *
+             direction;
+    case kGeluTanh: {
+      const T cubic = T(kGeluCubic) * x * x, inner = T(kGeluScale) * x;
+      const T gate = Sigmoid(inner * (1 + cubic));
+      return gate * (1 + (1 - gate) * inner * (1 + 3 * cubic)) * direction;
+    }
+    case kElu:
+      return x > 0 ? direction : exp(x) * direction;
+    case kRelu6:
+      return x > 0 && x < 6 ? direction : 0;
+    case kLeakyRelu:
+      return x > 0 ? direction : slope * direction;
+    case kJaxLeakyRelu:
+      return x >= 0 ? direction : slope * direction;
+    default:
+      return direction;
   }
 }

@@ -64,7 +64,7 @@ Launch TensorCoreLaunch(Constants& constants, const Attributes& attributes) {
   Signature signature = of.Gather();
   if (of.bias) signature.operands.emplace_back(of.x.dtype, Integers{of.widths[0], results});
   if (constants.Number("RESIDUAL", 0, 1)) signature.operands.push_back(signature.results[0]);
-  constants.Number("ACTIVATION", 0, 9);
+  constants.Number("ACTIVATION", 0, kLastActivation);
   constants.Number("SLOPE_BITS", 0, UINT32_MAX);
   const int64_t units = of.widths[0] * layout.result_blocks;
   const int64_t packed_bytes = Product({units, layout.filter_bytes});

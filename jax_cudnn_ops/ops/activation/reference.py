@@ -19,13 +19,20 @@ _FORMULAS: dict[str, Callable[[jax.Array, float], jax.Array]] = {
     "elu": lambda x, _: jax.nn.elu(x),
     "relu6": lambda x, _: jax.nn.relu6(x),
     "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
+    # At zero its derivative is 1, where PyTorch's is the slope.
+    "jax_leaky_relu": lambda x, slope: jax.nn.leaky_relu(x, slope),
 }
-ACTIVATIONS = tuple(_FORMULAS)
+ACTIVATIONS = tuple(_FORMULAS)[:-1]  # Those that `nn` offers.
 CUDNN_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 
-def activate(function: str, x: jax.Array, *, slope: float = 0) -> jax.Array:
-    return _FORMULAS[function](x, slope)
+def activate(function: str | None, x: jax.Array, *, slope: float = 0) -> jax.Array:
+    return x if function is None else _FORMULAS[function](x, slope)
+
+
+def activation_number(function: str | None) -> int:
+    """As our kernels know it."""
+    return (None, *_FORMULAS).index(function)
 
 
 def is_monotonic(function: str, slope: float) -> bool:
@@ -46,5 +53,6 @@ def activation_derivative(
         "tanh": lambda y: (1 - y) * (1 + y),
         "elu": lambda y: jnp.where(y > 0, 1, y + 1),
         "leaky_relu": lambda y: jnp.where(y > 0, jnp.ones_like(y), slope),
+        "jax_leaky_relu": lambda y: jnp.where(y >= 0, jnp.ones_like(y), slope),
     }
     return (derivatives[function](widened(y)) * widened(direction)).astype(y.dtype)

@@ -180,6 +180,6 @@ class Convolution(Windowed):
             "+bias": self.bias,
             "+residual": self.residual,
             f"+{self.activation}": self.activation is not None,
-            f"slope={self.slope:g}": self.activation == "leaky_relu",
+            f"slope={self.slope:g}": "leaky_relu" in str(self.activation),
         }
         return details + [note for note, holds in notes.items() if holds]

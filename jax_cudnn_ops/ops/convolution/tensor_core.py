@@ -15,7 +15,7 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
-from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS
+from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.kernels import convolution_constants
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
@@ -96,7 +96,7 @@ def _describe(problem: Convolution, options: Options, settings: Attributes) -> C
         return Call("kernel", {"kernel": "tensor_core_gradient", **constants})
     epilogue: Attributes = {
         "RESIDUAL": int(problem.residual),
-        "ACTIVATION": (None, *ACTIVATIONS).index(problem.activation),
+        "ACTIVATION": activation_number(problem.activation),
         "SLOPE_BITS": int(np.float32(problem.slope).view("uint32")),
     }
     return Call("kernel", {"kernel": "tensor_core", **constants, **epilogue})

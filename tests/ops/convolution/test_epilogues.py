@@ -16,7 +16,7 @@ from jax_cudnn_ops.ops.convolution import tensor_core
 
 from support import assert_close, cuda_text, normal, run, with_gradients
 from support.forcing import only
-from support.random_problems import ACTIVATIONS
+from support.cases import ACTIVATIONS
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)

@@ -32,7 +32,7 @@ from support import (
 from support.bare_engines import plans
 from support.forcing import in_every_way
 from support.hand_made_calls import problem_of
-from support.random_problems import by_torch
+from support.cases import by_torch
 
 # "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])

@@ -7,6 +7,7 @@
 #define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
 #define __double_as_longlong(x) __builtin_bit_cast(long long, double(x))
+#define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
 
 #define MATH(name)                                              \
   inline float name(float x) { return __builtin_##name##f(x); } \
@@ -17,6 +18,8 @@ MATH(erfc)
 MATH(log)
 MATH(tanh)
 MATH(fabs)
+MATH(sqrt)
+#define rsqrt(x) (1 / sqrt(x))
 #define fmax __builtin_fmax
 #define fmin __builtin_fmin
 #define ldexp __builtin_ldexp
@@ -64,4 +67,10 @@ void ShareInWarp(T offer, Use use) {
   __syncwarp();
   use(offers[warp], lane);
   __syncwarp();
+}
+
+template <typename T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  ShareInWarp(value, [&](const T* offers, int lane) { value = offers[lane ^ mask]; });
+  return value;
 }

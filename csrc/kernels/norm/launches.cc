@@ -1,0 +1,104 @@
+#include <limits>
+
+#include "jit/constants.h"
+#include "jit/launch.h"
+#include "kernels/common/arithmetic.h"
+
+namespace jco {
+namespace {
+
+constexpr int64_t kThreads = 256, kWarp = 32, kMostLanes = 8;
+constexpr int64_t kMostParts = 1 << 16;
+constexpr int64_t kMostValuesAThread = 64;
+
+// The types of x, of the result and its cotangent, and of the sums.
+struct Types {
+  explicit Types(Constants& constants)
+      : element(constants.Word("ELEMENT")),
+        result(constants.Word("RESULT")),
+        number(element == "float64" ? element : "float32"),
+        lanes(constants.Number("LANES", 1, kMostLanes)) {
+    constants.Word("INDEX");
+    for (const std::string& type : {element, result}) {
+      Require(
+          type.find("float") != std::string::npos && (type == "float64") == (number == "float64"),
+          "ELEMENT and RESULT must be floats, and both or neither float64");
+      Require(kBufferAlignment % Slice(type, {lanes}).bytes() == 0, "LANES must fit one load");
+    }
+  }
+
+  std::string element, result, number;
+  int64_t lanes;
+};
+
+// A double, as its bits.
+void ReadReal(Constants& constants, const std::string& name) {
+  constants.Number(name, std::numeric_limits<int64_t>::min() + 1,
+                   std::numeric_limits<int64_t>::max());
+}
+
+void ReadActivation(Constants& constants) {
+  constants.Number("ACTIVATION", 0, kLastActivation);
+  ReadReal(constants, "SLOPE_BITS");
+}
+
+}  // namespace
+
+Launch ChannelSumsLaunch(Constants& constants, const Attributes& attributes) {
+  const Types types(constants);
+  ReadActivation(constants);
+  Integers scalars = BoundedList(attributes, "scalars", 3, 1, kMostInteger);
+  const int64_t outer = scalars[0], length = scalars[1], parts = scalars[2];
+  const int64_t inner = constants.Number("INNER");
+  const int64_t rows = constants.Number("ROWS", 1, kThreads);
+  const int64_t columns = constants.Number("COLUMNS", 1, kThreads / rows);
+  Require((inner == 1 ? length : inner) % types.lanes == 0, "LANES must divide the innermost axis");
+  Require(parts <= std::min(kMostParts, length), "there are too many parts");
+
+  const Slice x(types.element, {outer, length, inner}), sums(types.number, {outer, inner});
+  Launch launch{{{x}, {sums, sums}}, {}, 0, kThreads};
+  if (constants.Number("BACKWARD", 0, 1)) {
+    launch.signature.operands = {x, sums, sums, sums, Slice(types.result, {x.elements})};
+  }
+  if (parts == 1) scalars.insert(scalars.begin(), 0);  // In the workspace's place.
+  const int64_t tasks = Product({outer, parts, CeilDiv(CeilDiv(inner, types.lanes), columns)});
+  launch.stages.push_back({"channel_sums", CeilDiv(tasks, kThreads / (rows * columns)), scalars});
+  if (parts > 1) {
+    launch.workspace_bytes = Product({3, parts, sums.bytes()});
+    launch.stages.push_back({"add_parts", CeilDiv(sums.elements, kThreads / kWarp), scalars});
+  }
+  return launch;
+}
+
+Launch RowNormLaunch(Constants& constants, const Attributes& attributes) {
+  const Types types(constants);
+  ReadActivation(constants);
+  ReadReal(constants, "EPS_BITS");
+  constants.Number("CENTERED", 0, 1);
+  const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostInteger);
+  const int64_t rows = scalars[0], blocks = scalars[1];
+  const int64_t team = constants.Number("TEAM", 1, kThreads);
+  const int64_t length = constants.Number("LENGTH", 1, team * kMostValuesAThread);
+  const int64_t sum_columns = constants.Number("SUM_COLUMNS", 1, kThreads);
+  Require(kThreads % team == 0 && kThreads % sum_columns == 0,
+          "TEAM and SUM_COLUMNS must divide a block");
+  Require(length % types.lanes == 0, "LANES must divide LENGTH");
+  Require(blocks <= std::min(kMostBlocks, rows), "there are too many blocks");
+
+  const Slice x(types.element, {rows, length}), y(types.result, {rows, length});
+  const Slice weight(types.number, {length});
+  const bool has_residual = constants.Number("RESIDUAL", 0, 1);
+  Launch launch{{{x, weight, weight}, {y}}, {{"row_norm", blocks, {rows}}}, 0, kThreads};
+  auto& [operands, results, alignment] = launch.signature;
+  if (has_residual) operands.push_back(y);
+  if (!constants.Number("BACKWARD", 0, 1)) return launch;
+
+  results = operands;
+  operands.push_back(y);
+  launch.workspace_bytes = Product({2, blocks, weight.bytes()});
+  launch.stages = {{"row_norm_gradient", blocks, {rows}},
+                   {"add_blocks", CeilDiv(2 * length, sum_columns), {blocks}}};
+  return launch;
+}
+
+}  // namespace jco

@@ -1,0 +1,300 @@
+"""Batch, group, instance, layer and RMS norms, as PyTorch defines them."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.core.problem import Sizes, summed_as
+from jax_cudnn_ops.core.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.core.staging import staged
+from jax_cudnn_ops.nn.arguments import Activation, Arguments, Size, is_sequence
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm, RowNorm
+from jax_cudnn_ops.ops.norm.reference import mean_of
+from jax_cudnn_ops.ops.norm.rules import affine, moments, row_norm
+
+Named = dict[str, jax.Array]
+_RUNNING = ("running_mean", "running_var")
+
+
+class _NormArguments(Arguments):
+    def __init__(self, function: str, activation: Activation, **arrays: Any) -> None:
+        super().__init__(function, **arrays)
+        self.x = self.arrays["x"]
+        self.broadcast_residual(self.x.shape)
+        self.epilogue = self.activation(activation)
+        for name, array in self.arrays.items():
+            is_float = jnp.issubdtype(array.dtype, jnp.floating)
+            if jnp.iscomplexobj(array) or (name == "x" and not is_float):
+                raise self.error(f"{name} must be real floating-point", TypeError)
+
+    def require_shape(self, shape: Sizes, *names: str) -> None:
+        for name in names:
+            given = self.arrays.get(name)
+            self.require(
+                given is None or given.shape == shape, f"{name} must have shape {list(shape)}"
+            )
+
+    def eps(self, value: Any) -> float:
+        eps = self.real("eps", value)
+        self.require(0 <= eps < math.inf, f"eps must be finite and not negative, got {value!r}")
+        return eps
+
+    def common_fields(self) -> dict[str, Any]:
+        """Of its problem. As in PyTorch, f32 parameters do not widen a 16-bit x."""
+        large = [self.arrays[name] for name in ("x", "residual") if name in self.arrays]
+        dtype = jnp.result_type(*large).name
+        return {
+            "kind": "forward",
+            "dtype": dtype,
+            "result_dtype": dtype,
+            "activation": self.epilogue[0],
+            "slope": self.epilogue[1],
+            "scattered": is_scattered([jax.typeof(array) for array in large], [0, 0]),
+        }
+
+    def run(self, body: Any, *static: Hashable) -> Any:
+        """`body` gives the result, which is sharded as x is, and any running statistics."""
+        as_x = keeping(range(self.x.ndim), self.x, *self.arrays.values())
+        shardings = as_x, jax.NamedSharding(as_x.mesh, jax.P())
+        return with_auto_axes(staged(body, current_options(), *static), shardings, self.arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Statistics:
+    """Which values a channel norm takes its means and variances from."""
+
+    eps: float
+    groups: int | None  # Within a sample. None for a channel over the whole batch.
+    are_running: bool = False
+    axis_name: Hashable | None = None
+
+
+def _pooled(mean: jax.Array, variance: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """The moments of equally large parts, as those of the whole."""
+    whole = mean_of(mean, axis)
+    return whole, (variance + jnp.square(mean - whole)).mean(axis, keepdims=True)
+
+
+def _by_channel(options: Options, problem: ChannelNorm, how: _Statistics, arrays: Named) -> Any:
+    batch, channels, dtype = problem.batch, problem.outer * problem.inner, problem.sums.dtype
+
+    def parameter(name: str, default: float) -> jax.Array:
+        return jnp.broadcast_to(arrays.get(name, default), (1, channels)).astype(dtype)
+
+    x = arrays["x"].reshape(problem.shape).astype(problem.dtype)
+    wide, count = widened(x), problem.length
+    if how.are_running:
+        mean, variance = (parameter(name, 0) for name in _RUNNING)
+    else:
+        groups = how.groups or channels
+        grouped = (batch, groups, channels // max(groups, 1))
+        mean, variance = (m.reshape(grouped) for m in moments(problem, options, x, wide))
+        mean, variance = _pooled(mean, variance, 2 if how.groups else 0)
+        count *= 1 if how.groups else batch
+        if how.axis_name is not None:
+            local, mean = mean, lax.pmean(mean, how.axis_name)
+            variance = lax.pmean(variance + jnp.square(local - mean), how.axis_name)
+            count *= lax.axis_size(how.axis_name)
+        mean, variance = (jnp.repeat(m[..., 0], grouped[2], 1) for m in (mean, variance))
+    scale = lax.rsqrt(variance + how.eps) * parameter("weight", 1)
+    small = (
+        s.reshape(s.shape[0], *problem.sums.shape[1:]) for s in (mean, scale, parameter("bias", 0))
+    )
+    residual = [arrays["residual"].reshape(x.shape).astype(x.dtype)] if "residual" in arrays else []
+    y = affine(problem, options, x, wide, *small, *residual).reshape(arrays["x"].shape)
+    if "momentum" not in arrays:
+        return y, ()
+    unbiased = variance * jnp.asarray(count, dtype) / jnp.asarray(count - 1, dtype)
+    momentum = arrays["momentum"]
+    return y, tuple(
+        ((1 - momentum) * arrays[name] + momentum * lax.stop_gradient(new).mean(0)).astype(
+            jnp.result_type(arrays[name], float)
+        )
+        for name, new in zip(_RUNNING, (mean, unbiased))
+    )
+
+
+def _channel_problem(call: _NormArguments, channels_last: bool) -> ChannelNorm:
+    call.require(
+        2 <= call.x.ndim <= 5, "x must have a batch axis, channels and 0 to 3 spatial axes"
+    )
+    batch, *rest = call.x.shape
+    channels = rest.pop(-1 if channels_last else 0)
+    call.require_shape((channels,), "weight", "bias", *_RUNNING)
+    outer, inner = (1, channels) if channels_last else (channels, 1)
+    sizes = {"batch": batch, "outer": outer, "length": math.prod(rest), "inner": inner}
+    return ChannelNorm(**sizes, **call.common_fields())
+
+
+def _with_running_statistics(
+    call: _NormArguments,
+    problem: ChannelNorm,
+    how: _Statistics,
+    momentum: ArrayLike,
+    return_stats: bool,
+) -> Any:
+    running = tuple(call.arrays[name] for name in _RUNNING if name in call.arrays)
+    call.require(len(running) != 1, "give both running_mean and running_var, or neither")
+    call.require(
+        bool(running) or not (how.are_running or return_stats),
+        "running_mean and running_var are needed, to normalise by or to return",
+    )
+    count = problem.length * (1 if how.groups else problem.batch)
+    call.require(
+        how.are_running or count != 1 or how.axis_name is not None,
+        "x needs more than one value for each mean",
+    )
+    updates = return_stats and not how.are_running and call.x.size != 0
+    if updates:
+        is_traced = isinstance(momentum, jax.Array) and momentum.ndim == 0
+        call.arrays["momentum"] = jnp.asarray(
+            momentum if is_traced else call.real("momentum", momentum)
+        )
+    y, updated = call.run(_by_channel, problem, how)
+    return (y, updated or running) if return_stats else y
+
+
+def batch_norm(
+    x: ArrayLike,
+    running_mean: ArrayLike | None,
+    running_var: ArrayLike | None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    training: bool = False,
+    momentum: ArrayLike = 0.1,
+    eps: float = 1e-5,
+    *,
+    return_stats: bool = False,
+    axis_name: Any = None,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    channels_last: bool = False,
+) -> Any:
+    """Normalises each channel over the batch, and when training, over `axis_name` too.
+
+    With `return_stats` it gives `(y, (running_mean, running_var))`, with their new values.
+    """
+    running = {"running_mean": running_mean, "running_var": running_var}
+    call = _NormArguments(
+        "batch_norm", activation, x=x, **running, weight=weight, bias=bias, residual=residual
+    )
+    axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
+    how = _Statistics(call.eps(eps), None, not training, axis_name)
+    problem = _channel_problem(call, channels_last)
+    return _with_running_statistics(call, problem, how, momentum, return_stats)
+
+
+def group_norm(
+    x: ArrayLike,
+    num_groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    channels_last: bool = False,
+) -> jax.Array:
+    """Normalises each group of channels within a sample."""
+    call = _NormArguments(
+        "group_norm", activation, x=x, weight=weight, bias=bias, residual=residual
+    )
+    problem = _channel_problem(call, channels_last)
+    groups, channels = call.integer("num_groups", num_groups, 1), problem.outer * problem.inner
+    call.require(channels % groups == 0, f"num_groups={groups} must divide x's {channels} channels")
+    return call.run(_by_channel, problem, _Statistics(call.eps(eps), groups))[0]
+
+
+def instance_norm(
+    x: ArrayLike,
+    running_mean: ArrayLike | None = None,
+    running_var: ArrayLike | None = None,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    use_input_stats: bool = True,
+    momentum: ArrayLike = 0.1,
+    eps: float = 1e-5,
+    *,
+    return_stats: bool = False,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+    channels_last: bool = False,
+) -> Any:
+    """Normalises each channel within a sample. `return_stats` is as in `batch_norm`."""
+    running = {"running_mean": running_mean, "running_var": running_var}
+    call = _NormArguments(
+        "instance_norm", activation, x=x, **running, weight=weight, bias=bias, residual=residual
+    )
+    problem = _channel_problem(call, channels_last)
+    how = _Statistics(call.eps(eps), problem.outer * problem.inner, not use_input_stats)
+    return _with_running_statistics(call, problem, how, momentum, return_stats)
+
+
+def _by_row(options: Options, problem: RowNorm, arrays: Named) -> Any:
+    defaults = {"weight": jnp.ones(problem.length), "bias": jnp.zeros(problem.length)}
+    operands = (
+        (defaults | arrays)[name].reshape(tensor.shape).astype(tensor.dtype)
+        for name, tensor in zip(("x", "weight", "bias", "residual"), problem.operands)
+    )
+    return row_norm(problem, options, *operands).reshape(arrays["x"].shape), ()
+
+
+def _row_norm(call: _NormArguments, normalized_shape: Any, eps: Any, centered: bool) -> jax.Array:
+    given = normalized_shape if is_sequence(normalized_shape) else [normalized_shape]
+    shape = tuple(call.integer("normalized_shape", size, 0) for size in given)
+    call.require(
+        call.x.shape[-len(shape) :] == shape != (),
+        f"normalized_shape {list(shape)} must be the end of x's shape",
+    )
+    call.require_shape(shape, "weight", "bias")
+    batch, *outer = call.x.shape[: -len(shape)] or (1,)
+    problem = RowNorm(
+        batch=batch,
+        outer=math.prod(outer),
+        length=math.prod(shape),
+        centered=centered,
+        eps=call.eps(eps),
+        residual="residual" in call.arrays,
+        **call.common_fields(),
+    )
+    return call.run(_by_row, problem)[0]
+
+
+def layer_norm(
+    x: ArrayLike,
+    normalized_shape: Size,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    eps: float = 1e-5,
+    *,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+) -> jax.Array:
+    """Normalises over the last axes, which have `normalized_shape`."""
+    call = _NormArguments(
+        "layer_norm", activation, x=x, weight=weight, bias=bias, residual=residual
+    )
+    return _row_norm(call, normalized_shape, eps, centered=True)
+
+
+def rms_norm(
+    x: ArrayLike,
+    normalized_shape: Size,
+    weight: ArrayLike | None = None,
+    eps: float | None = None,
+    *,
+    activation: Activation = None,
+    residual: ArrayLike | None = None,
+) -> jax.Array:
+    """Divides by the root of the mean square. `eps` defaults to that of the sums' type."""
+    call = _NormArguments("rms_norm", activation, x=x, weight=weight, residual=residual)
+    eps = float(jnp.finfo(summed_as(call.x.dtype.name)).eps) if eps is None else eps
+    return _row_norm(call, normalized_shape, eps, centered=False)

@@ -1,0 +1,28 @@
+"""Nearest and linear interpolation. The gradient is a gather too, and so deterministic."""
+
+from jax_cudnn_ops.core.operation import Operation
+from jax_cudnn_ops.core.rewrite import Rewrite
+from jax_cudnn_ops.ops.interpolation import kernel, reference
+from jax_cudnn_ops.ops.interpolation.problem import Interpolation
+
+OPERATION = Operation(
+    Interpolation,
+    reference.run,
+    routes=(kernel.ROUTE,),
+    stages=((Rewrite(kernel.with_tables),),),
+    examples=[
+        Interpolation(
+            kind=kind,
+            dtype="bfloat16",
+            batch=2,
+            channels=16,
+            channels_last=True,
+            image=(5, 6),
+            output=(10, 24),
+            mode="linear",
+            origins=(-0.25, -0.375),
+            steps=(0.5, 0.25),
+        )
+        for kind in ("forward", "gradient")
+    ],
+)

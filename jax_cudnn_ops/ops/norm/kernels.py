@@ -1,0 +1,123 @@
+"""The routes to the kernels in csrc/kernels/norm/."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_cudnn_ops.core.custom_call import Attributes, Call
+from jax_cudnn_ops.core.gpu import Gpu, hardware_of
+from jax_cudnn_ops.core.kernels import index_type, widest_lanes
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.problem import FLOATS
+from jax_cudnn_ops.core.route import Route, first_reason
+from jax_cudnn_ops.ops.activation.reference import activation_number
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
+
+_THREADS = 256
+_MOST_COLUMNS = 64
+_FEWEST_LOADS_A_THREAD = 8
+_MOST_PARTS = 2**12
+_MOST_VALUES_A_THREAD = 32
+_BEST_PACKS_A_THREAD = 2.5
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number + 0.0).view("int64"))  # The sum turns -0 into 0.
+
+
+def _constants(problem: Norm) -> Attributes:
+    return {
+        "ELEMENT": problem.dtype,
+        "RESULT": problem.result_dtype,
+        "INDEX": index_type(problem),
+        "BACKWARD": int(problem.kind == "gradient"),
+        "ACTIVATION": activation_number(problem.activation),
+        "SLOPE_BITS": _bits(problem.slope),
+    }
+
+
+def _refusal(problem: Norm, options: Options) -> str | None:
+    return first_reason(
+        {
+            f"no kernel for {problem.op}": problem.kind == "tangent",
+            f"no norm kernel for {problem.dtype}": problem.dtype not in FLOATS,
+        }
+    )
+
+
+def _describe_sums(problem: ChannelNorm, options: Options, settings: Attributes) -> Call:
+    return Call("kernel", {"kernel": "channel_sums", "INNER": problem.inner, **_constants(problem)})
+
+
+def _propose_sums(problem: ChannelNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    """One kernel, with the summed axis in more or fewer parts."""
+    outer, length, inner = problem.batch * problem.outer, problem.length, problem.inner
+    lanes = widest_lanes(length if inner == 1 else inner, problem.dtype, problem.result_dtype)
+    packs, loads = (1, length // lanes) if inner == 1 else (inner // lanes, length)
+    tiles = math.ceil(packs / _MOST_COLUMNS)
+    columns = math.ceil(packs / tiles)
+    rows = min(_THREADS // columns, 2 ** (max(loads // _FEWEST_LOADS_A_THREAD, 1).bit_length() - 1))
+    blocks = outer * tiles / (_THREADS // (rows * columns))
+    most = min(max(loads // (rows * _FEWEST_LOADS_A_THREAD), 1), _MOST_PARTS)
+    wanted = (hardware_of(gpu).multiprocessors * each / blocks for each in (12, 4, 32))
+    return [
+        {
+            "LANES": lanes,
+            "ROWS": rows,
+            "COLUMNS": columns,
+            "scalars": [outer, length, parts],
+            "workspace": 3 * parts * problem.sums.nbytes * (parts > 1),
+        }
+        for parts in dict.fromkeys(min(max(int(count), 1), most) for count in wanted)
+    ]
+
+
+def is_long(problem: RowNorm) -> bool:
+    """Whether a row outgrows a block's registers."""
+    return problem.length > _THREADS * _MOST_VALUES_A_THREAD
+
+
+def _row_refusal(problem: RowNorm, options: Options) -> str | None:
+    return "the row is too long for the kernel" if is_long(problem) else _refusal(problem, options)
+
+
+def _describe_rows(problem: RowNorm, options: Options, settings: Attributes) -> Call:
+    constants: Attributes = {
+        "LENGTH": problem.length,
+        "CENTERED": int(problem.centered),
+        "RESIDUAL": int(problem.residual),
+        "EPS_BITS": _bits(problem.eps),
+        "SUM_COLUMNS": 8,
+    }
+    return Call("kernel", {"kernel": "row_norm", **constants, **_constants(problem)})
+
+
+def _propose_rows(problem: RowNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    """The two best sizes of team, each in more and in fewer blocks."""
+    rows, is_gradient = problem.batch * problem.outer, problem.kind == "gradient"
+    lanes = widest_lanes(problem.length, problem.dtype, problem.result_dtype)
+
+    def packs(team: int) -> int:
+        return math.ceil(problem.length / (team * lanes))
+
+    def cost(team: int) -> float:
+        idle = packs(team) * team * lanes / problem.length
+        return idle + abs(math.log(packs(team) / _BEST_PACKS_A_THREAD)) / 2
+
+    teams = [2**n for n in range(9) if packs(2**n) * lanes <= _MOST_VALUES_A_THREAD]
+    # Two teams could not check each other where rounding moves a value across a kink.
+    has_kink = is_gradient and "relu" in str(problem.activation)
+    # Each divides by the number of blocks that a multiprocessor may hold at once.
+    grids = [n * hardware_of(gpu).multiprocessors for n in ((2, 6) if is_gradient else (12, 60))]
+    a_block = 2 * problem.primals[1].nbytes * is_gradient
+    most = max(options.workspace_limit // a_block, 1) if a_block else rows
+    return [
+        {"LANES": lanes, "TEAM": team, "scalars": [rows, blocks], "workspace": blocks * a_block}
+        for team in sorted(teams, key=cost)[: 1 if has_kink else 2]
+        for blocks in dict.fromkeys(min(n, most, -(-rows * team // _THREADS)) for n in grids)
+    ]
+
+
+BY_CHANNEL = Route("kernel", _refusal, _describe_sums, _propose_sums, naming=("ROWS", "COLUMNS"))
+BY_ROW = Route("kernel", _row_refusal, _describe_rows, _propose_rows, naming=("TEAM",))

@@ -1,0 +1,101 @@
+"""The two kinds of norm: those that sum over positions, and those that sum along a row."""
+
+import dataclasses
+
+from jax_cudnn_ops.core.problem import Problem, Tensor, spell, summed_as
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norm(Problem):
+    """A "tangent" takes the forward operands and then their tangents; a "gradient", a cotangent."""
+
+    outer: int
+    length: int  # Of the axis that is summed.
+    result_dtype: str
+    activation: str | None = None
+    slope: float = 0.0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.batch, self.outer, self.length)
+
+    @property
+    def x(self) -> Tensor:
+        return Tensor(self.shape, self.dtype)
+
+    @property
+    def y(self) -> Tensor:
+        return Tensor(self.shape, self.result_dtype)
+
+    def _details(self) -> list[str]:
+        notes = {
+            f"into {self.result_dtype}": self.result_dtype != self.dtype,
+            f"+{self.activation}": self.activation is not None,
+            f"slope={self.slope:g}": self.slope != 0,
+        }
+        return [spell(self.shape), *(note for note, holds in notes.items() if holds)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ChannelNorm(Norm):
+    """The sums of a batch, group or instance norm, along the third axis of four.
+
+    "moments" gives means and variances. The other kinds are derivatives of
+    activation((x - center) * scale + offset); "gradient" gives those of the scale and the offset.
+    All stay within a sample, so plain JAX can combine them over groups, the batch and devices.
+    """
+
+    inner: int
+
+    @property
+    def name(self) -> str:
+        return "norm"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*super().shape, self.inner)
+
+    @property
+    def sums(self) -> Tensor:
+        return Tensor((self.batch, self.outer, 1, self.inner), summed_as(self.dtype))
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        if self.kind == "moments":
+            return (self.x,)
+        tangents = (self.x._replace(dtype=self.sums.dtype), self.sums, self.sums)
+        return (self.x, *[self.sums] * 3, *(tangents if self.kind == "tangent" else [self.y]))
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return (self.y,) if self.kind == "tangent" else (self.sums, self.sums)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RowNorm(Norm):
+    """activation(normalised x * weight + bias + residual), along the last axis."""
+
+    centered: bool  # A layer norm is, and an RMS norm is not.
+    eps: float
+    residual: bool = False
+
+    @property
+    def name(self) -> str:
+        return "layer_norm" if self.centered else "rms_norm"
+
+    @property
+    def primals(self) -> tuple[Tensor, ...]:
+        weight = Tensor((self.length,), summed_as(self.dtype), batched=False)
+        return (self.x, weight, weight, *[self.y] * self.residual)
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        more = {"forward": (), "tangent": self.primals, "gradient": (self.y,)}
+        return self.primals + more[self.kind]
+
+    @property
+    def results(self) -> tuple[Tensor, ...]:
+        return self.primals if self.kind == "gradient" else (self.y,)
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), *["+residual"] * self.residual, f"eps={self.eps:g}"]

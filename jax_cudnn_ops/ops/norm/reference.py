@@ -1,0 +1,62 @@
+"""The norms and their derivatives, by formula."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.ops.activation.reference import activate
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
+
+
+def mean_of(values: jax.Array, axes: int | tuple[int, ...]) -> jax.Array:
+    """Keeps the axes. A second round takes off what rounding left of a large mean."""
+    rough = lax.stop_gradient(values.mean(axes, keepdims=True))
+    return rough + (values - rough).mean(axes, keepdims=True)
+
+
+def before_activation(x: jax.Array, *affine: jax.Array) -> jax.Array:
+    center, scale, offset = affine
+    return (widened(x) - center) * scale + offset
+
+
+def derived(problem: Norm, z: jax.Array, direction: jax.Array) -> jax.Array:
+    """The activation's derivative at `z`, times `direction`."""
+
+    def function(z: jax.Array) -> jax.Array:
+        return activate(problem.activation, z, slope=problem.slope)
+
+    return jax.jvp(function, (z,), (widened(direction),))[1]
+
+
+def by_channel(problem: ChannelNorm, x: jax.Array, *rest: jax.Array) -> Arrays:
+    x = widened(x)
+    if problem.kind == "moments":
+        mean = mean_of(x, 2)
+        return [mean, jnp.square(x - mean).mean(2, keepdims=True)]
+    center, scale, offset, *directions = rest
+    z = before_activation(x, center, scale, offset)
+    if problem.kind == "gradient":
+        g = derived(problem, z, *directions)
+        return [terms.sum(2, keepdims=True) for terms in (g * (x - center), g)]
+    dx, dscale, doffset = directions
+    dz = dx * scale + (x - center) * dscale + doffset
+    return [derived(problem, z, dz).astype(problem.result_dtype)]
+
+
+def by_row(problem: RowNorm, *operands: jax.Array) -> Arrays:
+    def forward(
+        x: jax.Array, weight: jax.Array, bias: jax.Array, *residual: jax.Array
+    ) -> jax.Array:
+        x = widened(x)
+        for _ in range(2 * problem.centered):  # As the kernel does, for a large mean.
+            x -= x.mean(2, keepdims=True)
+        x *= lax.rsqrt(jnp.square(x).mean(2, keepdims=True) + problem.eps)
+        z = sum(map(widened, residual), x * weight[None, None] + bias[None, None])
+        return activate(problem.activation, z, slope=problem.slope).astype(problem.result_dtype)
+
+    primals, directions = operands[: len(problem.primals)], operands[len(problem.primals) :]
+    if problem.kind == "gradient":
+        return list(jax.vjp(forward, *primals)[1](*directions))
+    return [jax.jvp(forward, primals, directions)[1] if directions else forward(*primals)]

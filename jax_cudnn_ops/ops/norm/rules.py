@@ -1,0 +1,139 @@
+"""The norms' primitives, and their derivatives.
+
+A channel norm is `moments`, any small arithmetic, and `affine`. Our kernels make its sums, forward
+and backward, and XLA the passes that are pointwise, which it fuses with their neighbours. The two
+gradients of x nearly cancel, so they must meet in f32: both functions take `wide`, which is x as
+the type of the sums. Only derivatives pass through it, and only x is read or kept.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.ops.activation.reference import activate, activation_derivative, is_monotonic
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
+from jax_cudnn_ops.ops.norm.reference import before_activation, derived
+from jax_cudnn_ops.primitive import Axes, bind, fold_into_batch, new_primitive, varying_alike
+
+
+def _run(kind: str, problem: Norm, options: Options, *operands: jax.Array) -> Arrays:
+    return bind(norm_p, replace(problem, kind=kind), options, *operands)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def moments(problem: ChannelNorm, options: Options, x: jax.Array, wide: jax.Array) -> Any:
+    """Means and variances."""
+    bare = replace(problem, result_dtype=problem.dtype, activation=None, slope=0.0)
+    return tuple(_run("moments", bare, options, x))
+
+
+@moments.defjvp
+def _moments_jvp(problem: ChannelNorm, options: Options, primals: Any, tangents: Any) -> Any:
+    @jax.checkpoint  # Or the centered x would be kept, in f32.
+    def linear(x: jax.Array, mean: jax.Array, dx: jax.Array) -> Any:
+        terms = dx, 2 * (widened(x) - mean) * dx
+        return tuple(term.mean(2, keepdims=True) for term in terms)
+
+    mean, variance = moments(problem, options, *primals)
+    return (mean, variance), linear(primals[0], mean, tangents[1])
+
+
+def affine(problem: ChannelNorm, options: Options, *operands: jax.Array) -> jax.Array:
+    """activation((x - center) * scale + offset + residual), of x, wide and those in that order."""
+    x, wide, *rest = operands
+    small = (jnp.broadcast_to(each, problem.sums.shape) for each in rest[:3])
+    return _affine(problem, options, *varying_alike(x, wide, *small, *rest[3:]))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _affine(problem: ChannelNorm, options: Options, *operands: jax.Array) -> jax.Array:
+    x, _, center, scale, offset, *residual = operands
+    z = sum(map(widened, residual), before_activation(x, center, scale, offset))
+    return activate(problem.activation, z, slope=problem.slope).astype(problem.result_dtype)
+
+
+@_affine.defjvp
+def _affine_jvp(problem: ChannelNorm, options: Options, primals: Any, tangents: Any) -> Any:
+    x, _, center, scale, offset, *residual = primals
+    _, dx, dcenter, dscale, doffset, *dresidual = tangents
+    y, function = _affine(problem, options, *primals), problem.activation
+    operands = x, center, scale, offset, dx, dscale, doffset - dcenter * scale
+    if not residual:
+        return y, _run("tangent", problem, options, *operands)[0]
+    # The residual's gradient has to be written anyway, so the sums read that.
+    (dz,) = _run("tangent", replace(problem, activation=None, slope=0.0), options, *operands)
+    dz += dresidual[0]
+    if function is None:
+        return y, dz
+    if is_monotonic(function, problem.slope):
+        return y, activation_derivative(function, y, dz, slope=problem.slope)
+
+    @jax.checkpoint
+    def through_activation(dz: jax.Array, residual: jax.Array, *rest: jax.Array) -> jax.Array:
+        return derived(problem, before_activation(*rest) + widened(residual), dz).astype(y.dtype)
+
+    return y, through_activation(dz, *residual, *operands[:4])
+
+
+def row_norm(problem: RowNorm, options: Options, *operands: jax.Array) -> jax.Array:
+    return _run("forward", problem, options, *operands)[0]
+
+
+def _jvp(primals: Any, tangents: Any, problem: Norm, options: Options) -> Any:
+    results = bind(norm_p, problem, options, *primals)
+    tangents = list(map(ad.instantiate_zeros, tangents))
+    if problem.kind == "forward":
+        return results, _run("tangent", problem, options, *primals, *tangents)
+    return results, jax.jvp(functools.partial(reference, problem), list(primals), tangents)[1]
+
+
+def _transpose(cotangents: Any, *operands: Any, problem: Norm, options: Options) -> Any:
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    if problem.kind == "gradient":
+        *known, dy = operands
+        linear = functools.partial(reference, problem, *known)
+        return [*[None] * len(known), *jax.vjp(linear, ad.zeros_like_aval(dy.aval))[1](cotangents)]
+    (dy,) = cotangents
+    if isinstance(problem, RowNorm):
+        known = operands[: len(problem.primals)]
+        # Without an activation the residual's gradient is the cotangent itself.
+        passes_through = problem.residual and problem.activation is None
+        bare = replace(problem, residual=False) if passes_through else problem
+        gradients = [*_run("gradient", bare, options, *known[: len(bare.primals)], dy)]
+        gradients += [dy] * passes_through
+    else:
+        x, *small = known = operands[:4]
+        # Or XLA might find these values in the forward pass, and keep them in f32.
+        center, scale, offset = lax.optimization_barrier(small)
+        dx = derived(problem, before_activation(x, center, scale, offset), dy) * scale
+        gradients = [dx, *_run("gradient", problem, options, *known, dy)]
+    wanted = map(ad.is_undefined_primal, operands[len(known) :])
+    return [None] * len(known) + [
+        g if is_wanted else None for g, is_wanted in zip(gradients, wanted)
+    ]
+
+
+def _batch(
+    primitive: Primitive, operands: Sequence[jax.Array], axes: Axes, problem: Norm, options: Options
+) -> Any:
+    mapped = [tensor for tensor, axis in zip(problem.operands, axes) if axis is not None]
+    if all(tensor.batched for tensor in (*mapped, *problem.results)):
+        return fold_into_batch(primitive, operands, axes, problem, options)
+    results = jax.vmap(functools.partial(reference, problem), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
+norm_p = new_primitive("norm", _batch, multiple_results=True)
+ad.primitive_jvps[norm_p] = _jvp
+ad.primitive_transposes[norm_p] = _transpose
