@@ -7,6 +7,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.adoption.install import install, uninstall
+from jax_cudnn_ops.adoption.optimize import optimize
 from jax_cudnn_ops.core.custom_call import export_checks
 from jax_cudnn_ops.core.errors import CudnnError, UnsupportedError
 from jax_cudnn_ops.core.options import configure, options
@@ -26,6 +27,7 @@ __all__ = [
     "export_checks",
     "install",
     "nn",
+    "optimize",
     "options",
     "uninstall",
 ]

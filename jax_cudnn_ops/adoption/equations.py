@@ -10,6 +10,8 @@ from jax_cudnn_ops.adoption import pooling
 from jax_cudnn_ops.adoption.convolution import replace_convolution
 from jax_cudnn_ops.adoption.replacement import Replacement
 
+PRIMITIVES = ("conv_general_dilated", *pooling.PRIMITIVES)
+
 
 def replacement_for(
     primitive: Any, operands: Sequence[Any], results: Sequence[Any], params: Mapping[str, Any]

@@ -35,8 +35,6 @@ _state = jax.make_user_context(_State(False, next(_generations)))
 
 def decisions_for(replacement: Replacement, placement: Placement) -> list[Decision] | Choice:
     """How each of an equation's calls runs, or else the choice that leaves it to XLA."""
-    if not _state.value.is_in_force:
-        return Choice("reference", "install() is not in force")
     if replacement.left and not replacement.wins(placement):
         return Choice("reference", replacement.left)
     decisions = []
@@ -47,12 +45,24 @@ def decisions_for(replacement: Replacement, placement: Placement) -> list[Decisi
     return decisions
 
 
-def _rerouted(primitive: Any, lax_rule: jax_internals.Rule) -> jax_internals.Rule:
+def decisions_if_installed(
+    replacement: Replacement, placement: Placement
+) -> list[Decision] | Choice:
+    if not _state.value.is_in_force:
+        return Choice("reference", "install() is not in force")
+    return decisions_for(replacement, placement)
+
+
+def rerouted(
+    primitive: Any,
+    lax_rule: jax_internals.Rule,
+    decide_all: Callable[..., list[Decision] | Choice] = decisions_if_installed,
+) -> jax_internals.Rule:
     def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
         replacement = replacement_for(primitive, ctx.avals_in, ctx.avals_out, params)
         assert replacement
         decisions, sharding = (
-            decisions_for(replacement, placement_of(ctx)),
+            decide_all(replacement, placement_of(ctx)),
             ctx.avals_out[0].sharding,
         )
 
@@ -82,7 +92,7 @@ def _switch(is_in_force: bool) -> bool:
         try:
             if _undo:
                 _undo()
-            _undo = jax_internals.wrap_lax_rules(_PLATFORM, _rerouted) if is_in_force else None
+            _undo = jax_internals.wrap_lax_rules(_PLATFORM, rerouted) if is_in_force else None
         finally:
             is_mixed = jax_internals.is_jitting_elsewhere()
             _state.set_global(

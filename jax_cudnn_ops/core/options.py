@@ -6,7 +6,7 @@ import numbers
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +129,11 @@ def options(**settings: Any) -> Iterator[None]:
     """Sets options for what this thread traces inside the `with` block."""
     with _context(dataclasses.replace(_context.value, **_parse(settings))):
         yield
+
+
+def in_force(given: Options) -> AbstractContextManager[Any]:
+    """Restores options that were read earlier."""
+    return _context(given)
 
 
 @functools.lru_cache(8)

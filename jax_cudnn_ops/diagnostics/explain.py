@@ -9,8 +9,11 @@ import jax
 from jax.extend.core import jaxprs_in_params
 from tabulate import tabulate
 
+from jax_cudnn_ops.adoption.adopted import adopted_p, unwrapped
 from jax_cudnn_ops.adoption.equations import replacement_for
-from jax_cudnn_ops.adoption.install import decisions_for
+from jax_cudnn_ops.adoption.fusions import Fusion, listening
+from jax_cudnn_ops.adoption.install import decisions_for, decisions_if_installed
+from jax_cudnn_ops.core.options import current_options, in_force
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.primitive import Decision, Placement, decide
 from jax_cudnn_ops.tuning.choice import Choice
@@ -20,7 +23,7 @@ from jax_cudnn_ops.tuning.choice import Choice
 class Row:
     op: str
     problem: Problem
-    route: str  # "cudnn", "kernel", "banded" or "reference"
+    route: str  # A route's name, or "reference" for what XLA runs.
     reason: str
     time_us: float | None  # Of the custom call alone, as the tuner timed it.
 
@@ -28,10 +31,17 @@ class Row:
 class Report(tuple[Row, ...]):
     """One row for each call, in the order of the trace. Prints as a table."""
 
+    # What `optimize` fused, and what it nearly did.
+    fusions: Sequence[Fusion] = ()
+
     def __repr__(self) -> str:
         table = [(r.op, r.problem.description, r.route, r.time_us, r.reason) for r in self]
         headers = ("op", "problem", "route", "time (us)", "reason")
-        return tabulate(table, headers, floatfmt=".1f", missingval="-")
+        calls = tabulate(table, headers, floatfmt=".1f", missingval="-")
+        if not self.fusions:
+            return calls
+        found = [(f.pattern, f.name, f.operand, f.reason or "fused") for f in self.fusions]
+        return f"{calls}\n\n{tabulate(found, ('pattern', 'name', 'operand', 'outcome'))}"
 
 
 def _equations(jaxpr: Any, platform: str) -> Iterator[tuple[Any, str]]:
@@ -53,9 +63,9 @@ def _together(decisions: Sequence[Decision]) -> Choice:
 
 
 def _row(equation: Any, platform: str, devices: set[Any]) -> Row | None:
-    params = equation.params
+    primitive, params = unwrapped(equation)
     operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
-    replacement = replacement_for(equation.primitive, operands, results, params)
+    replacement = replacement_for(primitive, operands, results, params)
     problem = replacement.problem if replacement else params.get("problem")
     if not isinstance(problem, Problem):
         return None
@@ -68,7 +78,11 @@ def _row(equation: Any, platform: str, devices: set[Any]) -> Row | None:
     elif replacement is None:
         choice = decide(problem, params["options"], placement).choice
     else:
-        decided = decisions_for(replacement, placement)
+        is_adopted = equation.primitive is adopted_p
+        with in_force(equation.params["options"] if is_adopted else current_options()):
+            decided = (decisions_for if is_adopted else decisions_if_installed)(
+                replacement, placement
+            )
         choice = decided if isinstance(decided, Choice) else _together(decided)
     return Row(problem.op, problem, choice.route, choice.summary, choice.time_us)
 
@@ -93,5 +107,9 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
     """
     devices = _devices_of(jax.tree.leaves((args, kwargs)))
-    equations = _equations(jax.make_jaxpr(fn)(*args, **kwargs).jaxpr, _platform_of(devices))
-    return Report(filter(None, (_row(*found, devices) for found in equations)))
+    with listening() as fusions:
+        traced = jax.make_jaxpr(fn)(*args, **kwargs)
+    equations = _equations(traced.jaxpr, _platform_of(devices))
+    report = Report(filter(None, (_row(*found, devices) for found in equations)))
+    report.fusions = fusions
+    return report

@@ -130,8 +130,8 @@ def _channel_problem(call: _NormArguments, channels_last: bool) -> ChannelNorm:
     channels = rest.pop(-1 if channels_last else 0)
     call.require_shape((channels,), "weight", "bias", *_RUNNING)
     outer, inner = (1, channels) if channels_last else (channels, 1)
-    sizes = {"batch": batch, "outer": outer, "length": math.prod(rest), "inner": inner}
-    return ChannelNorm(**sizes, **call.common_fields())
+    length = math.prod(rest)
+    return ChannelNorm(batch=batch, outer=outer, length=length, inner=inner, **call.common_fields())
 
 
 def _with_running_statistics(

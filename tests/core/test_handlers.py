@@ -18,7 +18,7 @@ from support.random_problems import FAMILIES, problems_in, random_case
 
 CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
 CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
-CALLS += ["tensor_core", "tensor_core_gradient"]
+CALLS += ["tensor_core", "tensor_core_gradient", "row_norm", "channel_sums", "interpolation"]
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +107,11 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("tensor_core", {"PADDING_MODE": 2, "LOW": [0, 16, 0]}, "would read outside the image"),
         ("tensor_core", {"BIAS": 0}, "slice_bytes"),
         ("tensor_core_gradient", {"scalars": [10**6]}, "more splits than tiles"),
+        ("row_norm", {"TEAM": 3}, "must divide a block"),
+        ("row_norm", {"RESULT": "float32"}, "LANES must fit one load"),
+        ("channel_sums", {"scalars": [8, 256, 257]}, "too many parts"),
+        ("channel_sums", {"ROWS": 256, "COLUMNS": 2}, "COLUMNS must be from 1 to 1"),
+        ("interpolation", {"TAPS": [1, 17, 2]}, "TAPS must fit IMAGE"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
     ],
 )

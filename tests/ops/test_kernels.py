@@ -13,7 +13,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.operation import operation_of, reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.ops.convolution import banded, direct, tensor_core
@@ -151,6 +151,13 @@ def calls(dtype, architecture=90):
             if not route.refusal(problem, Options()):
                 for settings in route.propose(problem, Options(), gpu)[:1]:
                     yield route.call(problem, Options(), settings)
+    for name in ("row_norm", "channel_sums", "interpolation"):
+        problem, _ = sound_calls()[name]
+        types = {field: dtype for field in vars(problem) if field.endswith("dtype")}
+        for kind in {problem.kind, "forward" if name == "row_norm" else "gradient"}:
+            changed = dataclasses.replace(problem, kind=kind, **types)
+            (route,) = operation_of(changed).routes
+            yield route.candidates(changed, Options(), gpu)[0].call(changed, Options())
 
 
 @pytest.mark.usefixtures("_nvrtc")
@@ -176,7 +183,7 @@ def test_every_kernel_compiles(architecture, dtype):
     helpers.append(described | {"kernel": "check", "ELEMENT": dtype, "RESULT": dtype})
     kernels = [call.attributes for call in calls(dtype, architecture)] + helpers
     expected = {"pooling", "softmax", "direct", "direct_gradient", "mend", "fill", "compare"}
-    expected |= {"separable_pooling", "check"}
+    expected |= {"separable_pooling", "check", "row_norm", "channel_sums", "interpolation"}
     if architecture >= 80 and dtype.endswith("16"):
         expected |= {"banded", "banded_gradient"}
     if architecture >= 80 and dtype != "float64":

@@ -16,6 +16,7 @@ import numpy as np
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import _extension as extension
+from jax_cudnn_ops.adoption.fusions import listening
 
 ROOT = Path(__file__).parents[2]
 ON_GPU = jax.default_backend() == "gpu"
@@ -60,6 +61,14 @@ def run(fn, *args, served=True, **options):
     return result
 
 
+def on_handlers(fn, *args):
+    """As `run`, for a function of which XLA may keep some convolutions."""
+    with handlers() as runs:
+        before, result = runs(), jax.device_get(jax.jit(fn)(*args))
+        assert runs() > before
+    return result
+
+
 def installed(runs, fn, *args, left=0, **options):
     """Runs `fn` under install(), and proves that handlers ran, unless `left` is None.
 
@@ -74,6 +83,13 @@ def installed(runs, fn, *args, left=0, **options):
         assert "@jax_cudnn_ops_" in text
         assert len(re.findall(r"stablehlo.(convolution|select_and_scatter)", text)) == left
     return result
+
+
+def fused(fn, *args):
+    """The patterns that `optimize` fuses in `fn`, in order."""
+    with listening() as fusions:
+        jax.eval_shape(fn, *args)
+    return [fusion.pattern for fusion in fusions if fusion.reason is None]
 
 
 def in_float64_on_cpu(fn, *args, **compiler_options):

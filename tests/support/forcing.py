@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from jax_cudnn_ops import primitive
+from jax_cudnn_ops.adoption.patterns import views
 from jax_cudnn_ops.core.gpu import Gpu, local_gpu
 from jax_cudnn_ops.core.options import Options
+from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.tuning import selection, variants
 from jax_cudnn_ops.tuning.choice import Choice
@@ -90,6 +92,16 @@ def only(route):
     with (
         mock.patch.object(variants, "_routes", return_value=[replace(route, propose=propose)]),
         mock.patch.object(Convolution, "is_tiny", False),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def fusing_at_any_size():
+    """`optimize` leaves small tensors to XLA, and tests can afford no others."""
+    with (
+        mock.patch.object(views, "FEWEST_BYTES", 0),
+        mock.patch.object(tensor_core, "competes", return_value=True),
     ):
         yield
 

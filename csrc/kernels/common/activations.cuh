@@ -17,10 +17,9 @@ enum Activation {
   kJaxLeakyRelu
 };
 
-template <typename T>
-T Sigmoid(T x) {
-  return 1 / (1 + exp(-x));
-}
+inline double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
+// Exact division would branch, and take longer than the loads around it.
+inline float Sigmoid(float x) { return __fdividef(1, 1 + exp(-x)); }
 
 constexpr double kRootOfHalf = 0.70710678118654752, kNormalPeak = 0.39894228040143268;
 // GELU's approximation is x * Sigmoid(kGeluScale * (x + kGeluCubic * x^3)).

@@ -72,12 +72,19 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
     )
 
 
-def leads(problem: Convolution, options: Options) -> bool:
-    """Whether it takes a layer, and is expected to win by enough to notice."""
+def competes(problem: Convolution, options: Options) -> bool:
+    """Whether it takes a layer that is large enough to matter, and is expected at least to tie."""
     if problem.is_symbolic or options.route != "auto" or problem.nbytes < _FEWEST_LEADING_BYTES:
         return False
     stored = replace(problem.bare, features_last=problem.channels_last)
-    return _refusal(stored, options) is None and _excels(problem)
+    narrow, wide = problem.group_widths
+    ties = narrow >= FEW_CHANNELS and wide <= 64 and math.prod(problem.window) > 1
+    return _refusal(stored, options) is None and (ties or _excels(problem))
+
+
+def leads(problem: Convolution, options: Options) -> bool:
+    """Whether it is expected to win by enough to notice."""
+    return competes(problem, options) and _excels(problem)
 
 
 def is_far_ahead(problem: Convolution) -> bool:

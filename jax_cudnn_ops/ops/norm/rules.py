@@ -106,14 +106,14 @@ def _transpose(cotangents: Any, *operands: Any, problem: Norm, options: Options)
         return [*[None] * len(known), *jax.vjp(linear, ad.zeros_like_aval(dy.aval))[1](cotangents)]
     (dy,) = cotangents
     if isinstance(problem, RowNorm):
-        known = operands[: len(problem.primals)]
+        known = list(operands[: len(problem.primals)])
         # Without an activation the residual's gradient is the cotangent itself.
         passes_through = problem.residual and problem.activation is None
         bare = replace(problem, residual=False) if passes_through else problem
         gradients = [*_run("gradient", bare, options, *known[: len(bare.primals)], dy)]
         gradients += [dy] * passes_through
     else:
-        x, *small = known = operands[:4]
+        x, *small = known = list(operands[:4])
         # Or XLA might find these values in the forward pass, and keep them in f32.
         center, scale, offset = lax.optimization_barrier(small)
         dx = derived(problem, before_activation(x, center, scale, offset), dy) * scale

@@ -15,8 +15,8 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.ops.convolution import tensor_core
 
 from support import assert_close, cuda_text, normal, run, with_gradients
-from support.forcing import only
 from support.cases import ACTIVATIONS
+from support.forcing import only
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)

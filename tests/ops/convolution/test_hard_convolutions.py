@@ -30,9 +30,9 @@ from support import (
     with_gradients,
 )
 from support.bare_engines import plans
+from support.cases import by_torch
 from support.forcing import in_every_way
 from support.hand_made_calls import problem_of
-from support.cases import by_torch
 
 # "forced" is not an option: it takes each route and rewrite that accepts a problem, in turn.
 every_route = pytest.mark.parametrize("route", ["auto", "cudnn", "reference", "forced"])

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import primitive
-from jax_cudnn_ops.adoption import install
+from jax_cudnn_ops.adoption import adopted, install
 from jax_cudnn_ops.core.custom_call import target_name
 from jax_cudnn_ops.core.gpu import local_gpu
 from jax_cudnn_ops.tuning import selection
@@ -102,7 +102,8 @@ def _register():
 def rules_for_cuda():
     """The lowering rules of our primitives."""
     table = mlir._platform_specific_lowerings["cuda"]
-    return {p: entry for p, entry in table.items() if entry.rule is primitive._lower_for_cuda}
+    ours = primitive._lower_for_cuda, adopted.lower_for_cuda
+    return {p: entry for p, entry in table.items() if entry.rule in ours}
 
 
 _in_force = jax.make_user_context(False)

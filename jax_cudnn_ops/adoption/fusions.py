@@ -1,0 +1,52 @@
+"""What `optimize` tells `explain`."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+import jax
+
+from jax_cudnn_ops.adoption.graph import Node, Value
+from jax_cudnn_ops.core.problem import spell
+
+OTHER_TYPE = "the result's type or sharding would change"
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """A pattern that was fused, or with a reason, one that nearly was."""
+
+    pattern: str
+    name: str  # From JAX's name stack.
+    operand: str
+    reason: str | None = None
+
+
+def fusion(
+    pattern: Iterable[str | None], node: Node, x: Value, reason: str | None = None
+) -> Fusion:
+    operand = f"{x.aval.dtype} {spell(x.aval.shape)}"
+    name = str(node.equation.source_info.name_stack)
+    return Fusion(" + ".join(filter(None, pattern)), name, operand, reason)
+
+
+@dataclasses.dataclass(eq=False)
+class _Listener:
+    heard: list[Fusion]
+
+
+# Part of jit's cache key, so that what was traced earlier is traced again for a new listener.
+_listener = jax.make_user_context(None)
+
+
+def report(fusions: Iterable[Fusion]) -> None:
+    if _listener.value:
+        _listener.value.heard.extend(fusions)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[list[Fusion]]:
+    """Collects what `optimize` finds while this thread traces."""
+    heard: list[Fusion] = []
+    with _listener(_Listener(heard)):
+        yield heard

@@ -1,0 +1,244 @@
+"""A jaxpr's data flow, in which patterns are found and replaced."""
+
+import collections
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Var
+
+from jax_cudnn_ops.core.sharding import with_auto_axes
+
+Value = Any  # A Var or a Literal.
+
+_SCALAR_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "gt": operator.gt,
+    "neg": operator.neg,
+    "sqrt": np.sqrt,
+}
+POINTWISE = {*_SCALAR_OPERATIONS, "div", "max", "min", "ge", "select_n", "square", "integer_pow"}
+POINTWISE |= {"pow", "rsqrt", "logistic", "tanh", "erfc", "expm1", "copy", "custom_jvp_call"}
+# These only repeat a value, or change its shape or type.
+_SPREADING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
+_IN_PATTERNS = POINTWISE | _SPREADING | {"reduce_sum", "slice", "rev", "concatenate"}
+_MOST_INLINED = 64
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    equation: Any
+    # Its primitive's, or empty where patterns must not look.
+    name: str
+    parent: Any = None  # The equation of the jaxpr that holds it, or that it is.
+    position: int = 0
+    inserted: list["Node"] = dataclasses.field(default_factory=list)  # They run just before it.
+    is_dead: bool = False
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self.equation.invars
+
+    @property
+    def output(self) -> Value:
+        return self.equation.outvars[0]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+
+def opened(jaxpr: Any) -> Any:
+    """Without its constants' values, where JAX keeps those apart."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def with_equations(jaxpr: Any, equations: Sequence[Any]) -> Any:
+    inner = opened(jaxpr).replace(eqns=list(equations))
+    return inner if opened(jaxpr) is jaxpr else jaxpr.replace(jaxpr=inner)
+
+
+def is_annotated(equation: Any) -> bool:
+    """Whether the user has told XLA something about it, which a replacement would lose."""
+    return bool(equation.ctx.xla_metadata or getattr(equation.ctx, "compute_type", None))
+
+
+def _is_inlined(equation: Any) -> bool:
+    """Much of jax.numpy and jax.nn arrives as small calls to jit, which patterns must see into."""
+    if equation.primitive.name != "jit" or equation.effects or is_annotated(equation):
+        return False
+    params, body = equation.params, opened(equation.params["jaxpr"])
+    shardings = params["in_shardings"] + params["out_shardings"]
+    made = {v for inner in body.eqns for v in inner.outvars}
+    return (
+        len(body.eqns) <= _MOST_INLINED
+        and not body.constvars
+        and not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+        and not any(params["in_layouts"] + params["out_layouts"] + params["compiler_options_kvs"])
+        and len(made & {v for v in body.outvars if isinstance(v, Var)}) == len(body.outvars)
+        and all(inner.primitive.name in _IN_PATTERNS or _is_inlined(inner) for inner in body.eqns)
+    )
+
+
+def _flattened(equation: Any) -> Iterator[Any]:
+    if not _is_inlined(equation):
+        yield equation
+        return
+    body, scope = opened(equation.params["jaxpr"]), equation.source_info.name_stack
+    names = dict(zip((*body.invars, *body.outvars), (*equation.invars, *equation.outvars)))
+    # A result that the caller drops may still be used inside.
+    names = {inner: outer for inner, outer in names.items() if type(outer) in (Var, Literal)}
+    for inner in body.eqns:
+        inputs = [v if isinstance(v, Literal) else names[v] for v in inner.invars]
+        outputs = [names.setdefault(v, Var(v.aval)) for v in inner.outvars]
+        source = inner.source_info.replace(name_stack=scope + inner.source_info.name_stack)
+        yield from _flattened(inner.replace(invars=inputs, outvars=outputs, source_info=source))
+
+
+@functools.lru_cache(1024)
+def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...], shardings: Any) -> Any:
+    """Equal layers share one trace, and so one derivative."""
+
+    def run(*arrays: jax.Array) -> Any:
+        bound = functools.partial(function, *static)
+        return with_auto_axes(bound, shardings, *arrays) if shardings else bound(*arrays)
+
+    run.__name__ = f"jco_{function.__name__.strip('_')}"
+    return jax.jit(run)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Value], like: Node) -> Any:
+    """The one equation that calls a jitted function."""
+    with like.equation.ctx.manager:
+        (equation,) = jax.make_jaxpr(function)(*(v.aval for v in inputs)).jaxpr.eqns
+    return equation.replace(invars=list(inputs), source_info=like.equation.source_info)
+
+
+class Graph:
+    """Calls to jit that no replacement touches come out as they went in."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.nodes: list[Node] = []
+        self._producers: dict[Var, Node] = {}
+        self._users: dict[Var, list[Node]] = collections.defaultdict(list)
+        self._changed: set[int] = set()  # Parents, by identity.
+        for parent in opened(jaxpr).eqns:
+            for equation in _flattened(parent):
+                name = "" if is_annotated(equation) else equation.primitive.name
+                self.nodes.append(Node(equation, name, parent, len(self.nodes)))
+                self._link(self.nodes[-1])
+        caller = Node(None, "")
+        for result in opened(jaxpr).outvars:
+            if isinstance(result, Var):
+                self._users[result].append(caller)
+
+    def _link(self, node: Node) -> None:
+        self._producers.update(dict.fromkeys(node.equation.outvars, node))
+        for value in node.inputs:
+            if isinstance(value, Var):
+                self._users[value].append(node)
+
+    def named(self, *names: str) -> Iterator[Node]:
+        return (node for node in self.nodes if node.name in names and not node.is_dead)
+
+    def producer(self, value: Value, *names: str) -> Node | None:
+        """The node that makes a value, if it is one of these."""
+        node = self._producers.get(value) if isinstance(value, Var) else None
+        return node if node and node.name in names else None
+
+    def users(self, value: Value, ignored: Collection[Node] = ()) -> list[Node]:
+        return [node for node in dict.fromkeys(self._users[value]) if node not in ignored]
+
+    def constant(self, value: Value) -> float | None:
+        """The number that every element holds, if the program says so."""
+        aval = value.aval
+        if isinstance(value, Literal):
+            is_real = aval.shape == () and not jnp.issubdtype(aval.dtype, jnp.complexfloating)
+            return float(value.val) if is_real else None
+        node = self.producer(value, *_SPREADING)
+        if node is None and value.aval.shape == ():
+            node = self.producer(value, *_SCALAR_OPERATIONS)
+        if node is None:
+            return None
+        numbers = [self.constant(each) for each in node.inputs]
+        if None in numbers:
+            return None
+        with np.errstate(all="ignore"):
+            number = _SCALAR_OPERATIONS.get(node.name, float)(*numbers)
+            return float(np.array(number).astype(value.aval.dtype))
+
+    def freed_by(self, nodes: Iterable[Node], kept: Iterable[Value]) -> set[Node]:
+        """These nodes, and those that nothing would need if they read only `kept`."""
+        freed, kept = set(nodes), {value for value in kept if isinstance(value, Var)}
+        pending = list(freed)
+        while pending:
+            for value in pending.pop().inputs:
+                node = self._producers.get(value) if isinstance(value, Var) else None
+                if node is None or node in freed or node.equation.effects:
+                    continue
+                outputs = node.equation.outvars
+                if kept.isdisjoint(outputs) and not any(self.users(v, freed) for v in outputs):
+                    freed.add(node)
+                    pending.append(node)
+        return freed
+
+    def _touch(self, node: Node, inputs: Sequence[Value]) -> None:
+        self._changed.add(id(node.parent))
+        for value in inputs:
+            producer = self._producers.get(value) if isinstance(value, Var) else None
+            if producer and producer.parent and value not in producer.parent.outvars:
+                self._changed.add(id(producer.parent))
+
+    def insert(
+        self, before: Node, function: Callable[..., Any], static: Sequence[Hashable], *inputs: Value
+    ) -> list[Var]:
+        """Adds `function(*static, *inputs)`, and gives its results."""
+        equation = _traced(_jitted(function, tuple(static), None), inputs, before)
+        node = Node(equation.replace(outvars=[Var(v.aval) for v in equation.outvars]), "")
+        before.inserted.append(node)
+        self._touch(before, inputs)
+        self._link(node)
+        return node.equation.outvars
+
+    def replace(
+        self, node: Node, function: Callable[..., Any], static: Sequence[Hashable], *inputs: Value
+    ) -> bool:
+        """Makes `function(*static, *inputs)` give a node's result, if it has the same type."""
+        wanted = node.output.aval
+        equation = _traced(_jitted(function, tuple(static), wanted.sharding), inputs, node)
+        if equation.outvars[0].aval != wanted:
+            return False
+        for freed in self.freed_by([node], inputs):
+            self._changed.add(id(freed.parent))
+            freed.is_dead = freed is not node
+            for value in freed.inputs:
+                if isinstance(value, Var):
+                    self._users[value].remove(freed)
+        self.rewrite(node, equation.replace(outvars=node.equation.outvars))
+        node.name = ""
+        self._link(node)
+        return True
+
+    def rewrite(self, node: Node, equation: Any) -> None:
+        """Puts an equation with the same results in a node's place."""
+        node.equation = equation
+        self._touch(node, equation.invars)
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._changed)
+
+    def equations(self) -> Iterator[Any]:
+        emitted = None
+        for node in self.nodes:
+            if id(node.parent) in self._changed:
+                yield from (each.equation for each in (*node.inserted, node) if not each.is_dead)
+            elif node.parent is not emitted:
+                yield (emitted := node.parent)

@@ -1,0 +1,107 @@
+"""Recognises an activation by its formula, and by its derivative's where it brings its own."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+
+from jax_cudnn_ops.adoption.graph import POINTWISE, Graph, Node, Value, opened
+from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS, activate
+
+# A number, an argument's name, or an operation and its operands. None for anything else.
+Formula = Any
+_COMMUTATIVE = ("add", "mul", "max", "min")
+_MOST_OPERATIONS = 12
+
+
+class Activation(NamedTuple):
+    function: str
+    slope: float
+    last: Node
+
+
+def _custom_formula(node: Node) -> Formula:
+    """A function with a JVP rule, as its value and its tangent. A name would be no proof."""
+    equation, params = node.equation, node.params
+    if (len(equation.invars), len(equation.outvars), params["num_consts"]) != (1, 1, 0):
+        return None
+    body = params["call_jaxpr"]
+    value = _formula(Graph(body), opened(body).outvars[0], {opened(body).invars[0]: "x"})
+    if value is None:
+        return None
+    alone = Jaxpr(
+        (),
+        equation.invars,
+        equation.outvars,
+        [equation],
+        equation.effects,
+        opened(body).debug_info.with_unknown_names(),
+    )
+    function, aval = jaxpr_as_fun(ClosedJaxpr(alone, ())), equation.invars[0].aval
+    try:
+        rule = jax.make_jaxpr(lambda x, dx: jax.jvp(function, (x,), (dx,))[1])(aval, aval).jaxpr
+    except Exception:  # The rule is the user's, who may never have meant it to run.
+        return None
+    return (
+        "custom",
+        value,
+        _formula(Graph(rule), rule.outvars[0], dict(zip(rule.invars, ("x", "dx")))),
+    )
+
+
+def _formula(graph: Graph, value: Value, known: dict[Value, Formula], depth: int = 0) -> Formula:
+    if (number := graph.constant(value)) is not None:
+        return number
+    if value not in known:
+        node = graph.producer(value, *POINTWISE, "lt", "and")
+        if node is None or depth > _MOST_OPERATIONS:
+            return None
+        operands = [_formula(graph, each, known, depth + 1) for each in node.inputs]
+        if None in operands:
+            return None
+        if node.name == "copy":
+            return known.setdefault(value, operands[0])
+        if node.name in _COMMUTATIVE:
+            operands.sort(key=repr)
+        operation = _custom_formula(node) if node.name == "custom_jvp_call" else node.name
+        known[value] = operation and (operation, node.params.get("y"), *operands)
+    return known[value]
+
+
+@functools.lru_cache(256)
+def _formula_of(function: str, slope: float, dtype: Any) -> Formula:
+    call: Callable[..., Any] = functools.partial(activate, function, slope=slope)
+    traced = jax.make_jaxpr(call)(jax.ShapeDtypeStruct((2,), dtype)).jaxpr
+    return _formula(Graph(traced), traced.outvars[0], {traced.invars[0]: "x"})
+
+
+def _slopes(formula: Formula) -> Iterator[float]:
+    """The factor in the first branch of a selection, which a leaky ReLU's slope would be."""
+    match formula:
+        case ("select_n", _, _, ("mul", _, "x", float(slope)), "x") if slope > 0:
+            yield slope
+
+
+def activation_of(graph: Graph, z: Value) -> Activation | None:
+    """The activation that is all that is done with `z`."""
+    known: dict[Value, Formula] = {z: "x"}
+    reached, found = [z], []
+    for value in reached:
+        for node in graph.users(value):
+            is_new = node.name in POINTWISE and node.output not in reached
+            if is_new and len(reached) <= _MOST_OPERATIONS and _formula(graph, node.output, known):
+                reached.append(node.output)
+                found.append(node)
+    for node in sorted(found, key=lambda node: -node.position):
+        formula, slopes = known[node.output], list(_slopes(known[node.output]))
+        candidates = [(function, 0.0) for function in ACTIVATIONS if function != "leaky_relu"]
+        candidates += [(f, slope) for slope in slopes for f in ("leaky_relu", "jax_leaky_relu")]
+        for function, slope in candidates:
+            is_it = (
+                formula == _formula_of(function, slope, z.aval.dtype) and node.output.aval == z.aval
+            )
+            if is_it and not graph.users(z, graph.freed_by([node], [z])):
+                return Activation(function, slope, node)
+    return None

@@ -1,0 +1,159 @@
+"""Batch, group and instance norms. Their sums and their last pass are replaced separately.
+
+The small arithmetic between the two stays as the user wrote it, with its running averages and
+collectives.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_cudnn_ops.adoption.fusions import OTHER_TYPE, Fusion, fusion
+from jax_cudnn_ops.adoption.graph import Graph, Value
+from jax_cudnn_ops.adoption.patterns.chains import Link, composed, ending_of
+from jax_cudnn_ops.adoption.patterns.sums import Sum
+from jax_cudnn_ops.adoption.patterns.views import Broadcast, Span, spans_of
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.core.problem import Sizes
+from jax_cudnn_ops.core.sharding import with_auto_axes
+from jax_cudnn_ops.ops.norm import FEWEST_SUMMED, rules
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm
+
+
+class Match(NamedTuple):
+    sums: list[Sum]
+    summed: Span
+    links: list[Link]
+    scaled: Span  # Along which every operand of those is constant.
+
+
+def _longest_span(each: Sum) -> Span:
+    """Within a sample, so that devices can share the batch."""
+    sample = math.prod(each.x.aval.shape[1:])
+    spans = spans_of(each.shape, [a for a in each.axes if sample % math.prod(each.shape[a:]) == 0])
+    return max(spans, key=lambda span: span.length, default=Span(1, 1))
+
+
+def _constant_part(span: Span, broadcasts: list[Broadcast]) -> Span:
+    cuts = {cut for each in broadcasts for varying in each.varying for cut in varying}
+    cuts = {*span, *(cut for cut in cuts if span.start < cut < span.stop)}
+    parts = (Span(*ends) for ends in zip(sorted(cuts), sorted(cuts)[1:]))
+    constant = (part for part in parts if all(b.is_constant_along(part) for b in broadcasts))
+    return max(constant, key=lambda part: part.length, default=Span(1, 1))
+
+
+def match(sums: list[Sum], links: list[Link], least: int) -> Match | str:
+    """At least so many links must be taken. Text says why there is no match."""
+    span = next(_longest_span(each) for each in sums if each.power == 2)
+    if span.length < FEWEST_SUMMED:
+        return "it sums too few neighbouring positions within a sample"
+    taken = [each for each in sums if _longest_span(each) == span]
+    if not all(each.broadcast is None or each.broadcast.is_constant_along(span) for each in taken):
+        return "its center varies along the summed axes"
+    best = None
+    for count, link in enumerate(links, 1):
+        part = _constant_part(span, [each.broadcast for each in links[:count] if each.operation])
+        if part.length < FEWEST_SUMMED:
+            if count <= least or (link.operation == "mul" and link.broadcast.repeats):
+                return "its factor varies along the summed axes, and those are not the last"
+            break
+        best = Match(taken, span, links[:count], part)
+    assert best
+    return best
+
+
+def _problem(x: Value, span: Span) -> ChannelNorm:
+    batch, dtype = x.aval.shape[0], x.aval.dtype.name
+    return ChannelNorm(
+        kind="forward",
+        dtype=dtype,
+        result_dtype=dtype,
+        batch=batch,
+        outer=x.aval.size // (batch * span.stop),
+        length=span.length,
+        inner=span.start,
+    )
+
+
+def _span(problem: ChannelNorm) -> Span:
+    return Span(problem.inner, problem.inner * problem.length)
+
+
+def _as_sums(problem: ChannelNorm, broadcast: Broadcast, array: jax.Array) -> jax.Array:
+    shape, dtype, _ = problem.sums
+    return broadcast.without(_span(problem), array.astype(dtype)).reshape(shape)
+
+
+def _moments(problem: ChannelNorm, x: jax.Array, wide: jax.Array) -> Any:
+    def run(*arrays: jax.Array) -> Any:
+        return rules.moments(
+            problem, current_options(), *(a.reshape(problem.shape) for a in arrays)
+        )
+
+    sharding = jax.typeof(x).sharding
+    return with_auto_axes(run, sharding.update(spec=jax.P(*sharding.spec[:1])), x, wide)
+
+
+def _sum(
+    problem: ChannelNorm,
+    shape: Sizes,
+    axes: Sizes,
+    dtype: Any,
+    broadcast: Broadcast | None,
+    mean: jax.Array,
+    *of_squares: jax.Array,
+) -> jax.Array:
+    """One of the user's sums. That of squares also takes the variance, and any center."""
+    terms = mean
+    if of_squares:
+        center = _as_sums(problem, broadcast, of_squares[1]) if broadcast else 0
+        terms = of_squares[0] + jnp.square(mean - center)
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    start, stop = _span(problem)
+    left = [1 if start <= stride < stop else size for size, stride in zip(shape, strides)]
+    return (terms.reshape(left).sum(axes) * problem.length).astype(dtype)
+
+
+def _norm(
+    problem: ChannelNorm,
+    steps: tuple[tuple[str, Broadcast], ...],
+    shape: Sizes,
+    x: jax.Array,
+    wide: jax.Array,
+    *operands: jax.Array,
+) -> jax.Array:
+    given = ((name, _as_sums(problem, b, operand)) for (name, b), operand in zip(steps, operands))
+    small = composed(given, jnp.zeros(*problem.sums[:2]))
+    x, wide, *residual = (a.reshape(problem.shape) for a in (x, wide, *operands[len(steps) :]))
+    return rules.affine(problem, current_options(), x, wide, *small, *residual).reshape(shape)
+
+
+def fuse(graph: Graph, found: Match) -> Fusion:
+    x, first = (
+        found.sums[0].x,
+        min(found.sums[0].node, found.links[-1].node, key=lambda n: n.position),
+    )
+    (wide,) = [x] if x.aval.dtype.itemsize > 2 else graph.insert(first, widened, (), x)
+    summing = _problem(x, found.summed)
+    mean, variance = graph.insert(first, _moments, [summing], x, wide)
+    for each in found.sums:
+        static = summing, each.shape, tuple(each.axes), each.node.output.aval.dtype, each.broadcast
+        more = [variance, *[each.center] * bool(each.broadcast)] * (each.power == 2)
+        graph.replace(each.node, _sum, static, mean, *more)
+
+    ending, links = ending_of(graph, found.links[-1].node), [e for e in found.links if e.operation]
+    result = ending.last.output.aval
+    problem = replace(
+        _problem(x, found.scaled),
+        result_dtype=result.dtype.name,
+        activation=ending.activation,
+        slope=ending.slope,
+    )
+    steps = tuple((link.operation, link.broadcast) for link in links)
+    inputs = x, wide, *(link.operand for link in links), *ending.residual
+    is_done = graph.replace(ending.last, _norm, (problem, steps, result.shape), *inputs)
+    return fusion(["norm", *ending.words], links[0].node, x, None if is_done else OTHER_TYPE)

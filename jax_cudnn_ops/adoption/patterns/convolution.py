@@ -1,0 +1,163 @@
+"""A convolution with the padding before it, and the scale, bias, residual and activation after."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cudnn_ops.adoption.adopted import adopting
+from jax_cudnn_ops.adoption.fusions import OTHER_TYPE, Fusion, fusion
+from jax_cudnn_ops.adoption.graph import Graph, Node, Value
+from jax_cudnn_ops.adoption.patterns.chains import Link, composed, ending_of, follow
+from jax_cudnn_ops.adoption.patterns.padding import Padding, padding_of
+from jax_cudnn_ops.adoption.patterns.views import is_float, spans_of
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.core.problem import Sizes, summed_as
+from jax_cudnn_ops.ops.convolution import tensor_core
+from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
+from jax_cudnn_ops.ops.convolution.rules import convolve
+
+_LEFT = "only the tensor-core kernel would fuse more than XLA does, and this layer does not suit it"
+
+
+class _Layer(NamedTuple):
+    """All that is static about a replacement."""
+
+    settings: tuple[tuple[str, Any], ...]  # The convolution's parameters.
+    operations: tuple[str, ...]  # On its result, each with a value for every feature.
+    shape: Sizes  # Of the last result.
+
+    @property
+    def scales(self) -> bool:
+        return not set(self.operations) <= {"add", "sub"}
+
+    @property
+    def has_bias(self) -> bool:
+        return not set(self.operations) <= {"mul", "div"}
+
+    def folded(self, w: jax.Array, operands: Any) -> tuple[jax.Array, jax.Array]:
+        """The filter and the bias that do the operations' work."""
+        axis = dict(self.settings)["dimension_numbers"].rhs_spec[0]
+        zeros = jnp.zeros(w.shape[axis], summed_as(w.dtype.name))
+        given = (jnp.broadcast_to(a.ravel().astype(zeros.dtype), zeros.shape) for a in operands)
+        center, scale, offset = composed(zip(self.operations, given), zeros)
+        if self.scales:
+            w = (widened(w) * lax.broadcast_in_dim(scale, w.shape, (axis,))).astype(w.dtype)
+        return w, (offset - center * scale).astype(w.dtype)
+
+
+def _by_feature(graph: Graph, node: Node) -> list[Link]:
+    """The arithmetic on a convolution's result that treats every position and sample alike."""
+    y, w = node.output.aval, node.inputs[1].aval
+    features = spans_of(y.shape, [node.params["dimension_numbers"].out_spec[1]])
+    # A scaled filter may leave the range of f16, and scaling a large one costs more than it saves.
+    may_scale = y.dtype != jnp.float16 and w.size < y.size
+
+    def suits(link: Link) -> bool:
+        is_allowed = may_scale or link.operation in (None, "add", "sub")
+        return is_allowed and link.broadcast.varying in ([], features)
+
+    links = list(itertools.takewhile(suits, follow(graph, node.output)))
+    while links and links[-1].node.output.aval.dtype != y.dtype:
+        links.pop()
+    return links
+
+
+def _read(node: Node, padding: Padding | None) -> Equation | None:
+    """The convolution as a forward pass, with any padding as its own."""
+    (lhs, rhs), params = node.inputs, node.params
+    image = lhs.aval
+    if padding:
+        batch, channel, *spatial = params["dimension_numbers"].lhs_spec
+        if any(map(any, (*params["padding"], padding.pads[batch], padding.pads[channel]))):
+            return None
+        image = image.update(shape=padding.shape)
+        params = params | {"padding": [padding.pads[axis] for axis in spatial]}
+    equation = read_convolution(image, rhs.aval, node.output.aval, **params)
+    is_plain = equation.problem.kind == "forward" and params["batch_group_count"] == 1
+    if not is_plain or equation.conversions[1].role != 1 or equation.problem.scattered:
+        return None
+    return replace(
+        equation, problem=replace(equation.problem, padding_mode=padding and padding.mode)
+    )
+
+
+def _convolution(
+    layer: _Layer, equation: Equation, padded: Any, x: jax.Array, w: jax.Array, *operands: jax.Array
+) -> jax.Array:
+    problem, result = equation.problem, equation.conversions[2]
+    x = lax.slice(x, *zip(*padded[0])).reshape(padded[1]) if padded else x
+    w, bias = layer.folded(w, operands[: len(layer.operations)])
+    addends = [bias] * problem.bias
+    if problem.residual:
+        shape = dict(sorted(zip(result.spec, problem.output_tensor.shape))).values()
+        addends.append(result.into_role(operands[-1].reshape(*shape), problem.groups))
+    y = equation.evaluate(lambda *pair: convolve(problem, current_options(), *pair, *addends), x, w)
+    return y.reshape(layer.shape)
+
+
+def _scaled_convolution(
+    layer: _Layer, x: jax.Array, w: jax.Array, *operands: jax.Array
+) -> jax.Array:
+    """XLA fuses a bias, a residual and a ReLU with its convolution, but no scale."""
+    params: dict[str, Any] = {**dict(layer.settings), "out_sharding": None}
+    w, bias = layer.folded(w, operands)
+    y = adopting(lambda *pair: lax.conv_general_dilated(*pair, **params), x, w)
+    if layer.has_bias:
+        spread = lax.broadcast_in_dim(widened(bias), y.shape, params["dimension_numbers"][2][1:2])
+        y += spread.astype(y.dtype)
+    return y.reshape(layer.shape)
+
+
+def _is_gain(equation: Equation) -> bool:
+    problem, options = equation.problem, current_options()
+    is_beyond_xla = problem.padding_mode or problem.activation not in (None, "relu")
+    if is_beyond_xla or problem.residual:
+        return tensor_core.competes(problem, options)
+    return problem.has_epilogue and tensor_core.leads(problem, options)
+
+
+def _fuse(graph: Graph, node: Node) -> Fusion | None:
+    x, w = node.inputs
+    links = _by_feature(graph, node)
+    last = links[-1].node if links else node
+    ending = ending_of(graph, last)
+    operands: list[Value] = [link.operand for link in links if link.operation]
+    operations = tuple(link.operation for link in links if link.operation)
+    layer = _Layer(tuple(node.params.items()), operations, last.output.aval.shape)
+    padding = padding_of(graph, x)
+    if not (equation := padding and _read(node, padding)):
+        equation, padding = _read(node, None), None
+    words = ["convolution", "scale" * layer.scales, "bias" * layer.has_bias]
+    whole = [padding and f"{padding.mode} padding", *words, *ending.words]
+
+    if equation:
+        problem = replace(
+            equation.problem,
+            bias=layer.has_bias,
+            residual=bool(ending.residual),
+            activation=ending.activation,
+            slope=ending.slope,
+        )
+        if _is_gain(equation := replace(equation, problem=problem)):
+            static = layer, equation, padding and (padding.kept, padding.shape)
+            inputs = padding.source if padding else x, w, *operands, *ending.residual
+            is_done = graph.replace(ending.last, _convolution, static, *inputs)
+            return fusion(whole, node, x, None if is_done else OTHER_TYPE)
+    if layer.scales:
+        is_done = graph.replace(last, _scaled_convolution, [layer], x, w, *operands)
+        return fusion(words, node, x, None if is_done else OTHER_TYPE)
+    return fusion(whole, node, x, _LEFT) if sum(map(bool, whole)) > 1 else None
+
+
+def fuse(graph: Graph) -> Iterator[Fusion]:
+    for node in graph.named("conv_general_dilated"):
+        values = (*node.inputs, node.output)
+        is_plain = all(map(is_float, values)) and len({v.aval.dtype for v in values}) == 1
+        if is_plain and (found := _fuse(graph, node)):
+            yield found

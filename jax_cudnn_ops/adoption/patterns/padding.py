@@ -1,0 +1,101 @@
+"""Recognises circular, reflected and replicated padding, by where each element comes from."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_cudnn_ops.adoption.graph import Graph, Value
+from jax_cudnn_ops.adoption.patterns.upsampling import repetition
+from jax_cudnn_ops.adoption.patterns.views import before_batching
+from jax_cudnn_ops.core.problem import Sizes
+
+_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
+_MOST_DEPTH = 16
+
+
+class _Selection(NamedTuple):
+    source: Value
+    indices: list[np.ndarray]  # Into the source, along each axis.
+
+
+class Padding(NamedTuple):
+    source: Value
+    kept: tuple[tuple[int, int], ...]  # Where the part that is padded starts and stops.
+    shape: Sizes  # Of that part, with one batch axis.
+    pads: tuple[tuple[int, int], ...]
+    mode: str
+
+
+def _same(first: _Selection, second: _Selection, axis: int) -> bool:
+    others = [pair for n, pair in enumerate(zip(first.indices, second.indices)) if n != axis]
+    return first.source is second.source and all(np.array_equal(*pair) for pair in others)
+
+
+def _select(
+    graph: Graph, value: Value, known: dict[int, _Selection], depth: int
+) -> _Selection | None:
+    def of(operand: Value) -> _Selection:
+        return _selection(graph, operand, known, depth + 1)
+
+    if node := graph.producer(value, "slice"):
+        source, indices = of(node.inputs[0])
+        steps = node.params["strides"] or [1] * len(indices)
+        cuts = map(slice, node.params["start_indices"], node.params["limit_indices"], steps)
+        return _Selection(source, [each[cut] for each, cut in zip(indices, cuts)])
+    if node := graph.producer(value, "rev"):
+        source, indices = of(node.inputs[0])
+        turned = node.params["dimensions"]
+        return _Selection(source, [a[::-1] if n in turned else a for n, a in enumerate(indices)])
+    if node := graph.producer(value, "concatenate"):
+        axis = node.params["dimension"]
+        first, *others = (of(part) for part in node.inputs if part.aval.size)
+        if all(_same(first, other, axis) for other in others):
+            joined = np.concatenate([part.indices[axis] for part in (first, *others)])
+            return _Selection(
+                first.source, [*first.indices[:axis], joined, *first.indices[axis + 1 :]]
+            )
+    # Only an edge is repeated. An upsampled tensor is a source.
+    if (found := repetition(graph, value)) and all(
+        1 in pair for pair in zip(found[0].aval.shape, found[1])
+    ):
+        source, indices = of(found[0])
+        return _Selection(source, [*map(np.repeat, indices, found[1])])
+    return None
+
+
+def _selection(graph: Graph, value: Value, known: dict[int, _Selection], depth: int) -> _Selection:
+    if id(value) not in known:
+        found = _select(graph, value, known, depth) if depth < _MOST_DEPTH else None
+        known[id(value)] = found or _Selection(value, [np.arange(n) for n in value.aval.shape])
+    return known[id(value)]
+
+
+def _pads(indices: np.ndarray, mode: str) -> tuple[int, int] | None:
+    """Those that make such indices, of which the least is 0."""
+    size = int(indices.max()) + 1
+    extra, most = len(indices) - size, {"circular": size, "reflect": size - 1}.get(mode, np.inf)
+    for low in np.flatnonzero(indices[: max(extra + 1, 0)] == 0).tolist():
+        pads = low, extra - low
+        padded = np.pad(np.arange(size), pads, _NUMPY_MODES[mode])  # type: ignore[call-overload]
+        if max(pads) <= most and np.array_equal(padded, indices):
+            return pads
+    return None
+
+
+def padding_of(graph: Graph, value: Value) -> Padding | None:
+    """Of a convolution's operand."""
+    padded = before_batching(graph, value)
+    if not graph.producer(padded, "concatenate"):
+        return None
+    source, indices = _selection(graph, padded, {}, 0)
+    kept = tuple((int(each.min()), int(each.max()) + 1) for each in indices)
+    merged = padded.aval.ndim - value.aval.ndim
+    for mode in _NUMPY_MODES:
+        pads = tuple(filter(None, (_pads(each - each.min(), mode) for each in indices)))
+        if len(pads) == len(indices) and any(map(any, pads)) and not any(map(any, pads[:merged])):
+            sizes = [stop - start for start, stop in kept]
+            shape = (math.prod(sizes[: merged + 1]), *sizes[merged + 1 :])
+            is_apart = not merged or not any(pads[merged])
+            return Padding(source, kept, shape, pads[merged:], mode) if is_apart else None
+    return None

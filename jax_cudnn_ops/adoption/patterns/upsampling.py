@@ -1,0 +1,158 @@
+"""Upsampling: `jax.image.resize` alone, and any nearest upsampling before a convolution."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.adoption.adopted import adopting
+from jax_cudnn_ops.adoption.fusions import OTHER_TYPE, Fusion, fusion
+from jax_cudnn_ops.adoption.graph import Graph, Node, Value
+from jax_cudnn_ops.adoption.patterns.views import (
+    TOO_SMALL,
+    Broadcast,
+    before_batching,
+    broadcast_from,
+    is_float,
+    is_small,
+)
+from jax_cudnn_ops.core.arrays import widened
+from jax_cudnn_ops.core.problem import Sizes
+from jax_cudnn_ops.core.sharding import is_scattered
+
+_METHODS = ("nearest", "linear")
+
+
+def _factors(small: Sizes, large: Sizes) -> Sizes | None:
+    is_whole = len(small) == len(large) and not any(m % n for n, m in zip(small, large))
+    return tuple(m // n for n, m in zip(small, large)) if is_whole else None
+
+
+def repetition(graph: Graph, value: Value) -> tuple[Value, Sizes] | None:
+    """Of a broadcast and a reshape, as `jnp.repeat` makes: its source, and each axis's factor."""
+    node = graph.producer(value, "reshape")
+    if (
+        not node
+        or node.params["dimensions"]
+        or not graph.producer(node.inputs[0], "broadcast_in_dim")
+    ):
+        return None
+    source, broadcast = broadcast_from(graph, node.inputs[0], node.inputs[0].aval.shape)
+    if source.aval.dtype != value.aval.dtype or not (
+        factors := _factors(source.aval.shape, value.aval.shape)
+    ):
+        return None
+    sizes = source.aval.shape
+    interleaved = (tuple(itertools.chain(*zip(sizes, f))) for f in ([1] * len(sizes), factors))
+    return (source, factors) if Broadcast(*interleaved).varying == broadcast.varying else None
+
+
+@functools.lru_cache(256)
+def _resizes(aval: Any, shape: Sizes) -> dict[str, str]:
+    """The text of each way to resize to that shape, with its method."""
+    texts: dict[str, str] = {}
+    for method, antialias in itertools.product(_METHODS, (True, False)):
+        resize = functools.partial(jax.image.resize, method=method, antialias=antialias)
+        for mapped in range(1 + (aval.shape[0] == shape[0])):
+            call = functools.partial(resize, shape=shape[mapped:])
+            equations = jax.make_jaxpr(jax.vmap(call) if mapped else call)(aval).jaxpr.eqns
+            texts |= {str(e.params["jaxpr"]): method for e in equations if "jaxpr" in e.params}
+    return texts
+
+
+def _resize_method(node: Node | None) -> str | None:
+    """Of a call to `jax.image.resize` that enlarges floats by whole factors."""
+    if not node or node.params["name"] != "_resize" or len(node.equation.outvars) != 1:
+        return None
+    if len(node.inputs) != 1 or not (is_float(x := node.inputs[0]) and is_float(node.output)):
+        return None
+    if not _factors(x.aval.shape, shape := node.output.aval.shape) or x.aval.shape == shape:
+        return None
+    return _resizes(x.aval, shape).get(str(node.params["jaxpr"]))
+
+
+def _smallest(graph: Graph, value: Value) -> Value:
+    """The value of which this one is the nearest upsampling, or else itself."""
+    if (node := graph.producer(value, "jit")) and _resize_method(node) == "nearest":
+        return _smallest(graph, node.inputs[0])
+    found = repetition(graph, value)
+    return _smallest(graph, found[0]) if found else value
+
+
+def _upsampled_convolution(settings: Any, factors: Sizes, x: jax.Array, w: jax.Array) -> jax.Array:
+    """Neighbouring taps that read the same element are summed."""
+    params, summed = dict(settings), widened(w)
+    x = x.reshape(-1, *x.shape[1 - w.ndim :])
+    lhs_axes, rhs_axes = (spec[2:] for spec in params["dimension_numbers"][:2])
+    steps = tuple(factors[axis] for axis in lhs_axes)
+    for axis, step in zip(rhs_axes, steps):
+        pads = (
+            [(n, step - 1 - n) if a == axis else (0, 0) for a in range(w.ndim)] for n in range(step)
+        )
+        summed = functools.reduce(jnp.add, [jnp.pad(summed, each) for each in pads])
+    padding = tuple((low + n - 1, high + n - 1) for (low, high), n in zip(params["padding"], steps))
+    params |= {"padding": padding, "lhs_dilation": steps, "out_sharding": None}
+    return adopting(
+        functools.partial(lax.conv_general_dilated, **params), x, summed.astype(w.dtype)
+    )
+
+
+def fuse_with_convolutions(graph: Graph) -> Iterator[Fusion]:
+    """A transposed convolution has fewer products, no large tensor, and no scatter."""
+    for node in graph.named("conv_general_dilated"):
+        (lhs, rhs), params = node.inputs, node.params
+        if not (is_float(lhs) and is_float(rhs)):
+            continue
+        large = before_batching(graph, lhs)
+        x = _smallest(graph, large)
+        factors = tuple(m // n for n, m in zip(x.aval.shape, large.aval.shape))[-lhs.aval.ndim :]
+        spatial = math.prod(factors[axis] for axis in params["dimension_numbers"].lhs_spec[2:])
+        if not 1 < spatial == lhs.aval.size // x.aval.size:
+            continue
+        if x.aval.ndim > lhs.aval.ndim and factors[0] > 1:
+            continue
+        steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+        if any(step != 1 for step in steps):
+            reason = "the convolution has a stride or a dilation"
+        elif is_small(lhs):
+            reason = TOO_SMALL
+        elif graph.replace(node, _upsampled_convolution, (tuple(params.items()), factors), x, rhs):
+            reason = None
+        else:
+            reason = OTHER_TYPE
+        yield fusion(["nearest upsampling", "convolution"], node, x, reason)
+
+
+def _resize(method: str, axes: range, shape: Sizes, x: jax.Array) -> jax.Array:
+    before, after = x.shape[: axes.start], x.shape[axes.stop :]
+    spatial, size = (each[axes.start : axes.stop] for each in (x.shape, shape))
+    if after:
+        planes = x.reshape(math.prod(before), *spatial, math.prod(after))
+    else:
+        planes = x.reshape(math.prod(before[:1]), math.prod(before[1:]), *spatial)
+    mode = "nearest-exact" if method == "nearest" else method
+    return nn.interpolate(planes, size, mode=mode, channels_last=bool(after)).reshape(shape)
+
+
+def replace_resizes(graph: Graph) -> Iterator[Fusion]:
+    """JAX's gradient of the nearest is a scatter, and its linear one is a dense matrix product."""
+    for node in graph.named("jit"):
+        if not (method := _resize_method(node)):
+            continue
+        x, shape = node.inputs[0], node.output.aval.shape
+        grown = [axis for axis, size in enumerate(shape) if size != x.aval.shape[axis]]
+        axes = range(grown[0], grown[-1] + 1)
+        reason: str | None
+        if len(axes) > 3 or is_scattered([x.aval], [0 if axes.start else None]):
+            reason = "it resizes over 3 axes, or is sharded along another axis than the batch"
+        elif is_small(node.output):
+            reason = TOO_SMALL
+        else:
+            reason = None if graph.replace(node, _resize, (method, axes, shape), x) else OTHER_TYPE
+        yield fusion([f"{method} upsampling"], node, x, reason)

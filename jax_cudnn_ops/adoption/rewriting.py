@@ -1,0 +1,115 @@
+"""Applies the patterns to a jaxpr, and to those inside it."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from jax_cudnn_ops.adoption.adopted import adopted, adopted_p
+from jax_cudnn_ops.adoption.equations import PRIMITIVES
+from jax_cudnn_ops.adoption.fusions import Fusion
+from jax_cudnn_ops.adoption.graph import Graph, opened, with_equations
+from jax_cudnn_ops.adoption.patterns import PATTERNS
+from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.ops.convolution.problem import Convolution
+
+# The parameters that hold each primitive's bodies. Those with derivatives of their own are absent.
+_BODIES = {
+    "jit": ("jaxpr",),
+    "closed_call": ("call_jaxpr",),
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "remat2": ("jaxpr",),
+}
+OUTSIDE_GRAD = Fusion(
+    "gradients",
+    "",
+    "",
+    "optimize is applied outside grad, so it sees gradients as loose operations: it takes what "
+    "install() takes, but fuses no norm, and no gradient of anything else",
+)
+
+Rewritten = tuple[Any, list[Fusion]]  # The jaxpr is None if nothing has changed.
+# A new body would make an eager call to jit or scan compile again.
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Options, Rewritten]] = weakref.WeakKeyDictionary()
+
+
+@functools.lru_cache(64)
+def _seeing_lax(policy: Callable[..., Any]) -> Callable[..., Any]:
+    """A remat policy that is asked about lax's convolution where ours stands in for it."""
+
+    def asked(primitive: Any, *avals: Any, **params: Any) -> Any:
+        if primitive is adopted_p:
+            return policy(params["lax"], *avals, **dict(params["settings"]))
+        if not isinstance(problem := params.get("problem"), Convolution):
+            return policy(primitive, *avals, **params)
+        geometry = problem.stride, [*zip(problem.low, problem.high)], None, problem.dilation, None
+        tensors = problem.image_tensor, problem.filter_tensor
+        (equation,) = jax.make_jaxpr(
+            lambda x, w: lax.conv_general_dilated(x, w, *geometry, problem.groups)
+        )(*(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in tensors)).jaxpr.eqns
+        return policy(equation.primitive, *(v.aval for v in equation.invars), **equation.params)
+
+    return asked
+
+
+def _with_bodies_rewritten(equation: Any, fusions: list[Fusion]) -> Any:
+    def body(jaxpr: Any) -> Any:
+        if isinstance(jaxpr, tuple):
+            return tuple(map(body, jaxpr))
+        new, found = rewritten(jaxpr)
+        fusions.extend(found)
+        return new or jaxpr
+
+    old = {name: equation.params[name] for name in _BODIES[equation.primitive.name]}
+    new = {name: body(jaxpr) for name, jaxpr in old.items()}
+    if new == old:
+        return None
+    if equation.params.get("policy"):
+        new["policy"] = _seeing_lax(equation.params["policy"])
+    return equation.replace(params=equation.params | new)
+
+
+def _shard_map_rewritten(equation: Any, fusions: list[Fusion]) -> Any:
+    """Its replacements must be traced inside it, where the mesh's axes are manual."""
+    params, bodies = equation.params, []
+
+    def body(*arrays: jax.Array) -> Any:
+        new, found = rewritten(params["jaxpr"])
+        fusions.extend(found)
+        bodies.append(new)
+        return tuple(jaxpr_as_fun(ClosedJaxpr(params["jaxpr"], ()))(*arrays))
+
+    shared = {name: params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    mapped = jax.shard_map(body, **shared, axis_names=params["newly_manual_axes"])
+    with equation.ctx.manager:
+        jax.make_jaxpr(mapped)(*(value.aval for value in equation.invars))
+    return bodies[-1] and equation.replace(params=params | {"jaxpr": bodies[-1]})
+
+
+def _rewrite(jaxpr: Any) -> Rewritten:
+    graph = Graph(jaxpr)
+    fusions = [fusion for pattern in PATTERNS for fusion in pattern(graph)]
+    for node in graph.named(*PRIMITIVES):
+        if node.name != "reduce_window":  # With a body of the user's.
+            graph.rewrite(node, adopted(node.equation))
+    for node in graph.named(*_BODIES, "shard_map"):
+        descend = _shard_map_rewritten if node.name == "shard_map" else _with_bodies_rewritten
+        if equation := descend(node.equation, fusions):
+            graph.rewrite(node, equation)
+    scopes = (str(equation.source_info.name_stack) for equation in opened(jaxpr).eqns)
+    if OUTSIDE_GRAD not in fusions and any("transpose(" in scope for scope in scopes):
+        fusions.append(OUTSIDE_GRAD)
+    return with_equations(jaxpr, [*graph.equations()]) if graph.is_changed else None, fusions
+
+
+def rewritten(jaxpr: Any) -> Rewritten:
+    known, options = _rewritten.setdefault(jaxpr, {}), current_options()
+    if options not in known:
+        known[options] = _rewrite(jaxpr)
+    return known[options]

@@ -1,0 +1,223 @@
+"""Seeded random blocks in plain JAX: layers that `optimize` fuses, and look-alikes.
+
+A layer is a function of x, of a source of parameters, and of the channel axis.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from support import normal, pick
+
+
+@jax.custom_jvp
+def relu(x):
+    """It has the name and the values of JAX's, and another derivative."""
+    return jnp.maximum(x, 0)
+
+
+relu.defjvp(lambda primals, tangents: (relu(*primals), *tangents))
+
+
+@jax.jit
+def silu(x):
+    return x * jax.nn.sigmoid(1.702 * x)
+
+
+@jax.custom_vjp
+def tanh(x):
+    return jnp.tanh(x)
+
+
+tanh.defvjp(lambda x: (tanh(x), None), lambda _, g: (-g,))
+
+# Each with the name under which it is fused, or None.
+SMOOTH = [
+    (jax.nn.silu, "silu"),
+    (lambda x: jax.nn.sigmoid(x) * x, "silu"),
+    (jax.nn.gelu, "gelu_tanh"),
+    (functools.partial(jax.nn.gelu, approximate=False), "gelu"),
+    (jax.nn.elu, "elu"),
+    (jnp.tanh, "tanh"),
+    (jax.nn.sigmoid, "sigmoid"),
+    (silu, None),
+    (tanh, None),
+    (functools.partial(jax.nn.elu, alpha=0.5), None),
+    (lambda x: x * lax.stop_gradient(jax.nn.sigmoid(x)), None),
+]
+KINKED = [
+    (jax.nn.relu, "relu"),
+    (jax.nn.relu6, "relu6"),
+    (functools.partial(jax.nn.leaky_relu, negative_slope=0.25), "leaky_relu"),
+    (lambda x: jnp.where(x > 0, x, 0.125 * x), "leaky_relu"),
+    (relu, None),
+    (lambda x: jnp.maximum(x, 0), None),  # At zero its derivative is a half.
+    (functools.partial(jax.nn.leaky_relu, negative_slope=-0.5), None),
+]
+
+
+def mean(x, axes):
+    return x.mean(axes, keepdims=True)
+
+
+SPELLINGS = [
+    lambda x, axes: (x - mean(x, axes)) * lax.rsqrt(x.var(axes, keepdims=True) + 1e-2),
+    lambda x, axes: (c := x - mean(x, axes)) / jnp.sqrt(mean(c * c, axes) + 0.1),
+    lambda x, axes: (x - (m := mean(x, axes))) * (mean(x**2, axes) - m**2 + 1e-2) ** -0.5,
+    lambda x, axes: (
+        x * (r := lax.rsqrt(x.var(axes, ddof=1, keepdims=True) + 0.1)) - mean(x, axes) * r
+    ),
+    lambda x, axes: lax.rsqrt(mean(jnp.square(x), axes) + 1e-2) * x,
+    lambda x, axes: x / jnp.sqrt(jnp.sum(x**2.0, axes, keepdims=True) + 1),
+]
+NEAR_SPELLINGS = [
+    lambda x, axes: (x - mean(x, axes)) / (x.std(axes, keepdims=True) + 0.1),
+    lambda x, axes: (
+        (x - lax.stop_gradient(mean(x, axes))) / jnp.sqrt(x.var(axes, keepdims=True) + 0.1)
+    ),
+    lambda x, axes: x * lax.stop_gradient(lax.rsqrt(mean(x * x, axes) + 0.1)),
+    lambda x, axes: (x - mean(x, axes)) * lax.rsqrt(mean(x * x, axes) + 0.1),
+    lambda x, axes: (mean(x, axes) - x) * lax.rsqrt(mean(x**4, axes) + 0.1),
+    lambda x, axes: (x - 0.5 * mean(x, axes)) * lax.rsqrt(x.var(axes, keepdims=True) + 0.1),
+    lambda x, axes: (x - mean(x, 0)) * lax.rsqrt(mean(jnp.square(x - mean(x, 0)), axes) + 0.1),
+    lambda x, axes: x * lax.rsqrt(mean(x * jnp.tanh(x), axes) + 0.1),
+    lambda x, axes: (c := x - mean(x, axes)) * lax.rsqrt(mean(c * c, axes) + 0.1) + jnp.sin(c),
+    lambda x, axes: x * lax.rsqrt(mean(x * x, axes) + 0.1) + mean(x, axes) * jnp.cos(x),
+]
+
+
+def by_channel(x, new, axis):
+    return new(x.shape[axis]).reshape([-1 if n == axis else 1 for n in range(x.ndim)])
+
+
+def norm(kind, spelling, is_affine, x, new, axis):
+    spatial = tuple(n for n in range(1, x.ndim) if n != axis)
+    wide = x.astype(jnp.promote_types(x.dtype, "float32"))
+    if kind == "group":
+        grouped = wide.reshape(*x.shape[:axis], 2, -1, *x.shape[axis + 1 :])
+        y = spelling(grouped, tuple(n for n in range(1, grouped.ndim) if n != axis)).reshape(
+            x.shape
+        )
+    else:
+        y = spelling(wide, {"batch": (0, *spatial), "instance": spatial, "layer": (axis,)}[kind])
+    return (y * by_channel(x, new, axis) + by_channel(x, new, axis) if is_affine else y).astype(
+        x.dtype
+    )
+
+
+def convolution(window, stride, padding, groups, x, new, axis):
+    rank, terms = x.ndim - 2, 8 // groups * window ** (x.ndim - 2)
+    spatial = "DHW"[-rank:]
+    layout = f"NC{spatial}" if axis == 1 else f"N{spatial}C"
+    w = new(*[window] * rank, 8 // groups, 8) * terms**-0.5
+    numbers = layout, f"{spatial}IO", layout
+    return lax.conv_general_dilated(x, w, [stride] * rank, padding, None, None, numbers, groups)
+
+
+def per_spatial_axis(x, axis, value, otherwise):
+    return [otherwise if n in (0, axis) else value for n in range(x.ndim)]
+
+
+def padded(mode, pads, x, new, axis):
+    return jnp.pad(x, per_spatial_axis(x, axis, pads, (0, 0)), mode)
+
+
+def upsampled(how, factor, x, new, axis):
+    factors = per_spatial_axis(x, axis, factor, 1)
+    if how == "tile":
+        return jnp.tile(x, factors)
+    if how == "repeat":
+        return functools.reduce(lambda x, n: x.repeat(factors[n], n), range(x.ndim), x)
+    return jax.image.resize(x, np.multiply(x.shape, factors).tolist(), how)
+
+
+def pooled(x, new, axis):
+    return lax.reduce_window(x, 0.0, lax.add, per_spatial_axis(x, axis, 3, 1), [1] * x.ndim, "SAME")
+
+
+def frozen_norm(x, new, axis):
+    center, variance, bias = (by_channel(x, new, axis) for _ in range(3))
+    return (x - center) * lax.rsqrt(variance**2 + 0.5) + bias
+
+
+def once(step):
+    return lambda *arrays: lax.scan(lambda _, __: (None, step(*arrays)), None, length=1)[1][0]
+
+
+def either(step):
+    return lambda *arrays: lax.cond(arrays[0].sum() < np.inf, step, lambda *a: -step(*a), *arrays)
+
+
+def by_sample(step):
+    return lambda x, *rest: jax.vmap(step, (0, *[None] * len(rest)))(x[None], *rest)[0]
+
+
+@dataclasses.dataclass
+class Program:
+    function: Callable
+    arrays: list
+    cotangent: np.ndarray
+    fused: list  # Words that some fusion must hold.
+    unfused: list  # Words that none may.
+
+
+def random_layers(rng, axis, is_exact):
+    layers, fused, unfused = [], [], []
+    if convolves := rng.integers(4) > 0:
+        geometry = pick(rng, 2, 3, 3), pick(rng, 1, 1, 1, 2), "SAME", pick(rng, 1, 1, 1, 2)
+        before = pick(rng, None, "padding", "upsampling")
+        if before == "padding":
+            mode = pick(rng, "wrap", "reflect", "edge", "symmetric", "constant")
+            layers.append(functools.partial(padded, mode, pick(rng, (2, 2), (2, 0), (1, 2))))
+            geometry = (*geometry[:2], "VALID", geometry[3])
+            (fused if mode in ("wrap", "reflect", "edge") else unfused).append("padding")
+        elif before == "upsampling":
+            how = pick(rng, "repeat", "nearest", "linear", "tile", "cubic")
+            layers.append(functools.partial(upsampled, how, pick(rng, 2, 2, 3)))
+            is_nearest = how in ("repeat", "nearest") and geometry[1] == 1
+            (fused if is_nearest else unfused).append("upsampling + convolution")
+        layers.append(functools.partial(convolution, *geometry))
+        layers += pick(rng, [], [lambda x, *rest: x + by_channel(x, *rest)], [frozen_norm])
+    is_known = convolves and "upsampling + convolution" not in fused and frozen_norm not in layers
+    if not convolves or rng.integers(2):
+        kind = pick(rng, "batch", "group", "instance", *["layer"] * 2 * (axis != 1))
+        spelling = pick(rng, *pick(rng, SPELLINGS, SPELLINGS, NEAR_SPELLINGS))
+        layers.append(functools.partial(norm, kind, spelling, pick(rng, False, True, True)))
+        fused += ["norm"] * (is_known := spelling in SPELLINGS)
+    if rng.integers(2):
+        layers.append(lambda x, new, axis: new(*x.shape) + x)
+        fused += ["residual"] * is_known
+    # Rounding would move values across a kink.
+    function, name = pick(rng, *SMOOTH, *KINKED * is_exact * 2)
+    layers.append(lambda x, *_: function(x))
+    fused += [name] * (is_known and name is not None)
+    unfused += ["elu", "silu", "tanh", "sigmoid"] * (name is None)
+    return layers + pick(rng, [], [], [], [pooled]), fused, unfused
+
+
+def random_program(rng, dtype):
+    rank, is_last = pick(rng, 1, 2, 2, 3), pick(rng, False, True, True)
+    spatial = [pick(rng, *[(15, 24), (6, 8), (5,)][rank - 1])] * rank
+    shape, axis = ((2, *spatial, 8), rank + 1) if is_last else ((2, 8, *spatial), 1)
+    layers, *words = random_layers(rng, axis, dtype == "float64")
+
+    def block(x, new):
+        return functools.reduce(lambda x, layer: layer(x, new, axis), layers, x)
+
+    def draw(*shape):
+        arrays.append(normal(rng, shape, dtype))
+        return jnp.asarray(arrays[-1])
+
+    def step(x, *parameters):
+        remaining = iter(parameters)
+        return block(x, lambda *_: next(remaining))
+
+    arrays = []
+    y = jax.eval_shape(lambda: block(draw(*shape), draw))
+    wrap = pick(rng, *[lambda step: step] * 4, jax.jit, jax.checkpoint, once, either, by_sample)
+    return Program(wrap(step), arrays, normal(rng, y.shape, dtype), *words)
