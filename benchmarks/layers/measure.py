@@ -6,7 +6,6 @@ import functools
 import gc
 import json
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -18,13 +17,11 @@ from tqdm import tqdm
 
 import jax_cudnn_ops as jco
 
+from benchmarks.gpu_time import Step, gpu_us, wait
 from benchmarks.layers import jax_layers, torch_layers
 from benchmarks.layers.workloads import START_UP, Workload, every_workload
 from benchmarks.wall_clock import seconds_a_call
 
-Step = Callable[[], Any]
-
-_CALLS = 11
 _BURSTS = 5
 _SECONDS_A_BURST = 0.02
 _MOST_CALLS_A_BURST = 40
@@ -32,35 +29,9 @@ _MOST_CALLS_A_BURST = 40
 _TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 3e-3, "float64": 1e-12}
 
 
-def _wait(result: Any) -> None:
-    jax.block_until_ready(result)
-    torch.cuda.synchronize()
-
-
-def _gpu_us(step: Step) -> float:
-    """The median time for which a call keeps the GPU busy with kernels and copies, by CUPTI."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(_CALLS + 1):
-            _wait(step())
-            torch.cuda._sleep(1)  # Its kernel marks where a call ends.
-            torch.cuda.synchronize()
-    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    times, busy, covered = [], 0.0, 0.0
-    for event in sorted(events, key=lambda event: event.time_range.start):
-        if "spin_kernel" in event.name:
-            times.append(busy)
-            busy = 0.0
-        else:  # Kernels on parallel streams count once.
-            busy += max(event.time_range.end - max(event.time_range.start, covered), 0)
-            covered = max(covered, event.time_range.end)
-    if len(times) < _CALLS or not all(times[1:]):
-        raise RuntimeError(f"the profiler missed calls: {times}")
-    return statistics.median(times[1:])
-
-
 def _wall_us(step: Step) -> float:
     """The median time a call takes when calls follow each other without waiting."""
-    return 1e6 * seconds_a_call(step, _wait, _BURSTS, _SECONDS_A_BURST, _MOST_CALLS_A_BURST)
+    return 1e6 * seconds_a_call(step, wait, _BURSTS, _SECONDS_A_BURST, _MOST_CALLS_A_BURST)
 
 
 def _checked_error(workload: Workload, results: Sequence[jax.Array]) -> float:
@@ -147,7 +118,7 @@ def measure(contender: str, workloads: Sequence[Workload]) -> dict[str, dict[str
             row.update(contestant.first_call())
     if contender != "warm":
         # CUPTI comes last: once attached, it slows the host.
-        for name, clock in (("wall_us", _wall_us), ("gpu_us", _gpu_us)):
+        for name, clock in (("wall_us", _wall_us), ("gpu_us", gpu_us)):
             for contestant, row in each(name):
                 row.update(contestant.times(name, clock))
     return figures

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 # Measured on an H100: a device-to-device copy, and large matrix products.
-_BYTES_A_MICROSECOND = 3.0e6
+BYTES_A_MICROSECOND = 3.0e6
 _OPERATIONS_A_MICROSECOND = {"float16": 798e6, "bfloat16": 798e6, "float32": 400e6, "float64": 60e6}
 _ITEM_SIZES = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 
@@ -72,7 +72,7 @@ class Workload:
         x, y, *parameters = map(
             math.prod, (self.input_shape, self.output_shape, *self.parameter_shapes)
         )
-        element_us = _ITEM_SIZES[self.dtype] / _BYTES_A_MICROSECOND
+        element_us = _ITEM_SIZES[self.dtype] / BYTES_A_MICROSECOND
         if not parameters:
             return element_us * (2 * (x + y) if self.op.endswith("_pool") else 5 * x)
         positions = x // self.channels if self.op == "conv_transpose" else y // self.features

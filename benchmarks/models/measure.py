@@ -26,12 +26,12 @@ def _step_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 
 def measure_jax(model: Model, contender: str) -> dict[str, Any]:
-    installed = contender != "lax"
+    installed = contender in ("ours", "warm")
     start = time.perf_counter()
     if installed:
         jco.install()
     installing = time.perf_counter() - start
-    step, arguments = jax_step(model)
+    step, arguments = jax_step(model, jco.optimize) if contender == "optimized" else jax_step(model)
     start = time.perf_counter() - installing
     (loss, _), gradients = jax.block_until_ready(step(*arguments))
     figures: dict[str, Any] = {"first_step_s": time.perf_counter() - start}
@@ -44,7 +44,7 @@ def measure_jax(model: Model, contender: str) -> dict[str, Any]:
     memory = step.lower(*arguments).compile().memory_analysis()
     held = (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes)
     figures["step_mib"] = sum(held) / 2**20
-    if installed:
+    if contender != "lax":
         rows = jco.explain(step, *arguments)
         figures["routes"] = collections.Counter(
             f"{row.problem}: {row.route}, {row.reason}, {row.time_us} us" for row in rows
@@ -77,7 +77,7 @@ def measure_torch(model: Model) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("contender", choices=("ours", "warm", "lax", "torch"))
+    parser.add_argument("contender", choices=("ours", "warm", "optimized", "lax", "torch"))
     parser.add_argument("model", choices=MODELS)
     parser.add_argument("--output", type=Path, required=True)
     arguments = parser.parse_args()

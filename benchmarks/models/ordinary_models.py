@@ -117,3 +117,14 @@ class Encodec(nn.Module):
             x = nn.ConvTranspose(x.shape[-1] // 2, (2 * stride,), (stride,), "VALID")(nn.elu(x))
             x = block(x[:, :-stride])
         return causal(nn.elu(x), 1, 7)
+
+
+class Transformer(nn.Module):
+    """A small encoder. It has no convolution, and must not be slowed."""
+
+    @nn.compact
+    def __call__(self, x: jax.Array, training: bool) -> jax.Array:
+        for _ in range(4):
+            x += nn.MultiHeadDotProductAttention(4)(nn.LayerNorm()(x))
+            x += nn.Dense(x.shape[-1])(nn.gelu(nn.Dense(4 * x.shape[-1])(nn.LayerNorm()(x))))
+        return x

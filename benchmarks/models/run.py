@@ -1,4 +1,4 @@
-"""Times unmodified models with and without install(). docs/performance.md has the method."""
+"""Times unmodified models under install() and optimize. docs/performance.md has the method."""
 
 import argparse
 import fnmatch
@@ -14,7 +14,7 @@ from typing import Any
 from tabulate import tabulate
 from tqdm import tqdm
 
-from benchmarks.models.steps import MODELS
+from benchmarks.models.steps import LEAST_OPTIMIZED_SPEEDS, MODELS
 from benchmarks.processes import measured_by
 
 # model -> contender -> figure
@@ -49,6 +49,7 @@ def measure(model: str, contenders: Sequence[str], runs: int) -> dict[str, dict[
 def table(figures: Figures) -> str:
     columns = {
         "ours, ms": ("ours", "step_ms"),
+        "optimized": ("optimized", "step_ms"),
         "lax": ("lax", "step_ms"),
         "PyTorch": ("torch", "eager_ms"),
         "compiled": ("torch", "compiled_ms"),
@@ -64,7 +65,7 @@ def table(figures: Figures) -> str:
         [name, *(row.get(who, {}).get(figure) for who, figure in columns.values())]
         for name, row in figures.items()
     ]
-    formats = ["", *[".2f"] * 4, *[".1f"] * 3, *[".0f"] * 4]
+    formats = ["", *[".2f"] * 5, *[".1f"] * 3, *[".0f"] * 4]
     return tabulate(rows, ["model", *columns], "pipe", floatfmt=formats, missingval="-")
 
 
@@ -80,7 +81,10 @@ def targets(figures: Figures) -> str:
         cold, warm = (
             row[who]["first_step_s"] / row["lax"]["first_step_s"] for who in ("ours", "warm")
         )
-        least = MODELS[name].least_speed
+        least, optimized = MODELS[name].least_speed, row["optimized"]
+        fused_speed = row["lax"]["step_ms"] / optimized["step_ms"]
+        least_fused = max(LEAST_OPTIMIZED_SPEEDS.get(name, 0), speed / 1.03)
+        fused_memory = optimized["step_mib"] / row["lax"]["step_mib"]
         rows.append(
             [
                 name,
@@ -89,18 +93,23 @@ def targets(figures: Figures) -> str:
                 verdict(f"{cold:.2f}", cold <= _MOST_FIRST_STEP),
                 verdict(f"{warm:.2f}", warm <= _MOST_WARM_FIRST_STEP),
                 verdict(f"{memory:.2f}", memory <= _MOST_MEMORY),
+                f"{fused_speed:.2f}x",
+                verdict(f"{least_fused:.2f}x", fused_speed >= least_fused),
+                verdict(f"{fused_memory:.2f}", fused_memory <= 1),
             ]
         )
     headers = ["model", "speed over lax", "target", "first step / lax's", "warm", "memory / lax's"]
+    headers += ["with optimize", "target", "memory / lax's"]
     return tabulate(rows, headers, "pipe", disable_numparse=True)
 
 
 def disagreements(figures: Figures) -> list[str]:
     return [
-        f"{name}: our {key} is {row['ours'][key]}, and lax's is {row['lax'][key]}"
+        f"{name}: our {key} is {row[who][key]}, and lax's is {row['lax'][key]}"
         for name, row in figures.items()
         for key, tolerance in _TOLERANCES.items()
-        if not math.isclose(row["ours"][key], row["lax"][key], rel_tol=tolerance)
+        for who in ("ours", "optimized")
+        if not math.isclose(row[who][key], row["lax"][key], rel_tol=tolerance)
     ]
 
 
@@ -125,7 +134,7 @@ def main() -> None:
         peers = [
             peer for peer in arguments.peers if peer != "torch" or MODELS[name].torchvision_name
         ]
-        figures[name] = measure(name, ["ours", *peers], arguments.runs)
+        figures[name] = measure(name, ["ours", "optimized", *peers], arguments.runs)
         if arguments.json:
             arguments.json.write_text(json.dumps(figures, indent=1))
     print(table(figures))

@@ -43,7 +43,22 @@ MODELS = {
     "equinox_unet": Model(PeriodicUNet, (32, 3, 128, 128), 1.48, dtype=_F32),
     "vae_decoder": Model(ordinary_models.VaeDecoder, (4, 64, 64, 4), 0.99, training=False),
     "dreamer": Model(ordinary_models.Dreamer, (1024, 64, 64, 3), 1.55),
+    "transformer": Model(ordinary_models.Transformer, (32, 128, 256), _NO_SLOWER, dtype=_F32),
     "encodec": Model(ordinary_models.Encodec, (16, 240_000, 1), 1.18, training=False, dtype=_F32),
+}
+# Over lax's, under `optimize`. The others must only keep their speed under install().
+LEAST_OPTIMIZED_SPEEDS = {
+    "impala": 1.8,
+    "equinox_unet": 2.2,
+    "dreamer": 2.0,
+    "encodec": 1.7,
+    "wrn_16_4": 1.25,
+    "vae_decoder": 1.2,
+    "resnet50": 1.2,
+    "mobilenet_v2": 1.4,
+    "convnext_t": 1.6,
+    "hifigan": 4.8,
+    "unet3d": 30,
 }
 
 
@@ -66,7 +81,9 @@ def _equinox(model: Model, x: np.ndarray) -> tuple[Apply, Any, Any]:
     return apply, params, {}
 
 
-def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
+def jax_step(
+    model: Model, decorator: Callable[..., Any] = lambda loss: loss
+) -> tuple[Any, tuple[Any, ...]]:
     """A jitted step that gives a loss and any gradients, and its seeded arguments."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal(model.input_shape, "float32").astype(jnp.dtype(model.dtype))
@@ -80,6 +97,7 @@ def jax_step(model: Model) -> tuple[Any, tuple[Any, ...]]:
             return np.float32(terms**-0.5) * rng.standard_normal(like.shape, "float32")
         return np.full(like.shape, name not in ("bias", "mean"), "float32")
 
+    @decorator
     def loss(params: Any, state: Any, x: jax.Array) -> tuple[jax.Array, Any]:
         y, state = apply(params, state, x)
         return jnp.mean(jnp.square(y.astype("float32") - 1)), state

@@ -3,11 +3,17 @@
 import dataclasses
 
 import jax
+import numpy as np
 import pytest
+import torch
 
+import jax_cudnn_ops as jco
+
+from benchmarks.blocks import flax_blocks, torch_blocks
+from benchmarks.blocks.blocks import load_blocks
 from benchmarks.layers import jax_layers, torch_layers, workloads
 from benchmarks.models.steps import MODELS, jax_step
-from support import assert_close
+from support import assert_close, normal
 
 
 @pytest.mark.parametrize("number", range(50))
@@ -36,6 +42,26 @@ def test_a_model_has_the_size_that_its_description_gives(name, parameters):
     model = MODELS[name]
     _, (params, *_) = jax_step(dataclasses.replace(model, input_shape=(1, *model.input_shape[1:])))
     assert sum(a.size for a in jax.tree.leaves(params)) == pytest.approx(parameters, rel=0.01)
+
+
+@pytest.mark.parametrize("full", load_blocks().values(), ids=list(load_blocks()))
+def test_a_block_is_the_same_in_flax_and_pytorch(full):
+    channels, rng = min(full.shape[-1], 32), np.random.default_rng(0)
+    steps = tuple(step.replace(f" {full.shape[-1]} ", f" {channels} ") for step in full.steps)
+    shape = (2, *[4] * full.rank, channels)
+    block = dataclasses.replace(full, shape=shape, steps=steps, dtype="float64")
+    inputs = [normal(rng, shape) for shape in block.input_shapes]
+    module, flax = torch_blocks.Chain(block), flax_blocks.Chain(block)
+    variables = jax.jit(flax.init)(jax.random.key(0), *inputs)
+    for layer in (m for m in module.modules() if isinstance(m, torch.nn.Conv1d | torch.nn.Conv2d)):
+        kernel = np.moveaxis(variables["params"]["Conv_0"]["kernel"], (-1, -2), (0, 1))
+        layer.load_state_dict({"weight": torch.tensor(kernel), "bias": torch.zeros(channels)})
+    step = flax_blocks.step_of(block, jco.optimize)
+    y, *_ = jax.eval_shape(step, variables, np.zeros(block.output_shape), *inputs)
+    expected = module(*map(torch.tensor, inputs)).detach().numpy()
+    assert y.shape == expected.shape
+    apply = jax.jit(lambda *arrays: flax.apply(variables, *arrays, mutable=True)[0])
+    assert_close(apply(*inputs), expected, "float32")
 
 
 def test_a_workloads_floor_follows_its_batch():

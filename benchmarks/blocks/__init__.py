@@ -1,0 +1,1 @@
+"""Chains of layers under `optimize`, beside lax and PyTorch."""
