@@ -31,8 +31,8 @@ from support.random_problems import (
 
 # How many of every hundred problems each family gets.
 SHARES = dict.fromkeys(FAMILIES, 2) | {
-    "extreme": 22,
-    "conv_general_dilated": 14,
+    "extreme": 23,
+    "conv_general_dilated": 13,
     "lax_conv_transpose": 4,
     "conv": 8,
     "real_layer": 3,
