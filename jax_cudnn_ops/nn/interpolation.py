@@ -55,7 +55,6 @@ def interpolate(
         steps = [1 / factor for factor in factors]
     if align_corners:
         steps = [(n - 1) / max(m - 1, 1) for n, m in zip(call.spatial, output)]
-    is_centered = word != "nearest" and not align_corners
     problem = Interpolation(
         kind="forward",
         dtype=call.dtype,
@@ -65,7 +64,7 @@ def interpolate(
         image=call.spatial,
         output=output,
         mode="linear" if is_linear else "nearest",
-        origins=tuple((step - is_linear) / 2 if is_centered else 0.0 for step in steps),
+        half_pixel=word != "nearest" and not align_corners,
         steps=tuple(steps),
     )
     return dispatch(rules.interpolate, problem, call.arrays["x"])

@@ -36,7 +36,12 @@ def norm_case(rng, name, shape, parameter_shape, arguments, terms, channels_last
     def before_activation(x, *rest):
         given = dict(zip(list(shapes)[1:], rest))
         residual = given.pop("residual", 0)
-        return getattr(F, name)(x, **arguments, **given) + residual
+        # PyTorch's gradients fail for a bias without a weight, and for a channels-last batch of 1.
+        given.setdefault("weight", torch.ones(parameter_shape, dtype=x.dtype))
+        y = getattr(F, name)(x.contiguous(), **arguments, **given)
+        if y.requires_grad:
+            y.register_hook(torch.Tensor.contiguous)
+        return y + residual
 
     def theirs(*values):
         return ACTIVATIONS.get(activation, lambda z: z)(before_activation(*values))

@@ -20,7 +20,7 @@ OPERATION = Operation(
             image=(5, 6),
             output=(10, 24),
             mode="linear",
-            origins=(-0.25, -0.375),
+            half_pixel=True,
             steps=(0.5, 0.25),
         )
         for kind in ("forward", "gradient")

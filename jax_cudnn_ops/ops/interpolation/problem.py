@@ -36,9 +36,9 @@ class Interpolation(Problem):
     image: Sizes
     output: Sizes
     mode: str  # "nearest" or "linear"
-    # Output `o` lies at `origin + o * step` of the image. Nearest takes what lies at or below that.
-    origins: tuple[float, ...]
-    steps: tuple[float, ...]
+    steps: tuple[float, ...]  # The distance between outputs, in inputs.
+    # Whether positions are counted from an element's edge, rather than from its center.
+    half_pixel: bool
     # Where the tables are operands too, the most taps along each axis.
     taps: Sizes | None = None
 
@@ -69,14 +69,14 @@ class Interpolation(Problem):
 
     def table(self, axis: int) -> Table:
         size, count = self.image[axis], self.output[axis]
-        outputs, origin, step = np.arange(count), self.origins[axis], self.steps[axis]
+        outputs, step, half = np.arange(count), self.steps[axis], self.half_pixel / 2
         if self.mode == "nearest":
             # PyTorch finds the position in f32, which decides those that fall on a border.
-            dtype = "float32" if count < 2**24 else "float64"
-            at = np.floor(outputs.astype(dtype) * np.array(step, dtype) + np.array(origin, dtype))
+            dtype = "float32" if count < 2**23 else "float64"
+            at = np.floor((outputs + half).astype(dtype) * np.array(step, dtype))
             inputs, weights = np.minimum(at.astype(int), size - 1), np.ones(count)
         else:
-            share, below = np.modf(np.clip(origin + outputs * step, 0, size - 1))
+            share, below = np.modf(np.clip((outputs + half) * step - half, 0, size - 1))
             inputs = np.minimum(np.concatenate([below, below + 1]).astype(int), size - 1)
             outputs, weights = np.tile(outputs, 2), np.concatenate([1 - share, share])
         if self.kind == "forward":
