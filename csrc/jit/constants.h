@@ -15,7 +15,7 @@ constexpr int64_t kLongest = (1 << 28) - 1;
 constexpr int64_t kMostIndexed = (1 << 30) - 1;
 constexpr int64_t kMostUnrolled = 1 << 16;
 constexpr int64_t kMostInteger = int64_t{1} << 62;
-constexpr int64_t kLastActivation = 10;  // Of those in activations.cuh.
+constexpr int64_t kLastActivation = 11;  // Of those in activations.cuh.
 
 inline bool IsConstant(const std::string& name) {
   return std::isupper(static_cast<unsigned char>(name[0]));

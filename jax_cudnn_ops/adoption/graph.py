@@ -77,9 +77,13 @@ def _is_inlined(equation: Any) -> bool:
     params, body = equation.params, opened(equation.params["jaxpr"])
     shardings = params["in_shardings"] + params["out_shardings"]
     made = {v for inner in body.eqns for v in inner.outvars}
+    read = {id(v) for inner in body.eqns for v in inner.invars}
+    given = zip(body.invars, equation.invars)
     return (
         len(body.eqns) <= _MOST_INLINED
         and not body.constvars
+        # The graph would not know that the call needs an argument that its body ignores.
+        and all(id(inner) in read or isinstance(outer, Literal) for inner, outer in given)
         and not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
         and not any(params["in_layouts"] + params["out_layouts"] + params["compiler_options_kvs"])
         and len(made & {v for v in body.outvars if isinstance(v, Var)}) == len(body.outvars)
@@ -128,12 +132,14 @@ class Graph:
         self.nodes: list[Node] = []
         self._producers: dict[Var, Node] = {}
         self._users: dict[Var, list[Node]] = collections.defaultdict(list)
+        self._constants: dict[Var, float] = {}
         self._changed: set[int] = set()  # Parents, by identity.
         for parent in opened(jaxpr).eqns:
             for equation in _flattened(parent):
                 name = "" if is_annotated(equation) else equation.primitive.name
                 self.nodes.append(Node(equation, name, parent, len(self.nodes)))
                 self._link(self.nodes[-1])
+                self._fold(self.nodes[-1])
         caller = Node(None, "")
         for result in opened(jaxpr).outvars:
             if isinstance(result, Var):
@@ -159,20 +165,21 @@ class Graph:
     def constant(self, value: Value) -> float | None:
         """The number that every element holds, if the program says so."""
         aval = value.aval
-        if isinstance(value, Literal):
-            is_real = aval.shape == () and not jnp.issubdtype(aval.dtype, jnp.complexfloating)
-            return float(value.val) if is_real else None
-        node = self.producer(value, *_SPREADING)
-        if node is None and value.aval.shape == ():
-            node = self.producer(value, *_SCALAR_OPERATIONS)
-        if node is None:
-            return None
-        numbers = [self.constant(each) for each in node.inputs]
-        if None in numbers:
-            return None
-        with np.errstate(all="ignore"):
-            number = _SCALAR_OPERATIONS.get(node.name, float)(*numbers)
-            return float(np.array(number).astype(value.aval.dtype))
+        if not isinstance(value, Literal):
+            return self._constants.get(value)
+        is_real = aval.shape == () and not jnp.issubdtype(aval.dtype, jnp.complexfloating)
+        return float(value.val) if is_real else None
+
+    def _fold(self, node: Node) -> None:
+        if node.name not in _SPREADING and (
+            node.name not in _SCALAR_OPERATIONS or node.output.aval.ndim
+        ):
+            return
+        numbers, dtype = [self.constant(each) for each in node.inputs], node.output.aval.dtype
+        if None not in numbers and not jnp.issubdtype(dtype, jnp.complexfloating):
+            with np.errstate(all="ignore"):
+                number = _SCALAR_OPERATIONS.get(node.name, float)(*numbers)
+                self._constants[node.output] = float(np.array(number).astype(dtype))
 
     def freed_by(self, nodes: Iterable[Node], kept: Iterable[Value]) -> set[Node]:
         """These nodes, and those that nothing would need if they read only `kept`."""

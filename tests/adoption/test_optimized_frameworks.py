@@ -123,6 +123,29 @@ def test_flax_nnx_with_its_state():
     assert_close(after_two_steps(jco.optimize(loss)), after_two_steps(loss))
 
 
+def test_whatever_a_function_does_to_nnx_modules_reaches_them():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    online, target = (nnx.Linear(8, 8, rngs=nnx.Rngs(seed)) for seed in range(2))
+    norm, notes = nnx.BatchNorm(8, rngs=nnx.Rngs(0)), {}
+
+    jco.optimize(norm)(X)
+    once = np.array(norm.mean[...])
+    jco.optimize(norm.__call__)(X)
+    assert_close([once, norm.mean[...]], [share * X.mean((0, 1, 2)) for share in (0.01, 0.0199)])
+
+    @jco.optimize
+    def synchronise(modules, notes, *, norm):
+        nnx.update(modules["target"], nnx.state(modules["online"]))
+        norm.eval()
+        notes["done"] = True
+        return norm
+
+    assert synchronise({"target": target, "online": online}, notes, norm=norm) is norm
+    np.testing.assert_array_equal(target.kernel[...], online.kernel[...])
+    assert norm.use_running_average is True
+    assert notes == {"done": True}
+
+
 def test_equinox():
     def apply(layers, x):
         def one(x, state):

@@ -183,6 +183,14 @@ def test_interpolation_keeps_an_infinity_local_and_scatters_nothing():
     check_grads(jax.vmap(layer), (X,), 2)
 
 
+def test_a_linear_mode_copies_an_axis_that_keeps_its_size():
+    arguments = {"scale_factor": (1.1, 1.7), "mode": "bilinear"}
+    with jax.numpy_rank_promotion("raise"):
+        assert_close(
+            nn.interpolate(X, **arguments), F.interpolate(torch.tensor(X), **arguments).numpy()
+        )
+
+
 def test_nearest_interpolation_of_labels():
     labels = RNG.integers(0, 255, (2, 1, 5, 7), "uint8")
     for mode in ("nearest", "nearest-exact"):

@@ -56,7 +56,8 @@ KINKED = [
     (functools.partial(jax.nn.leaky_relu, negative_slope=0.25), "leaky_relu"),
     (lambda x: jnp.where(x > 0, x, 0.125 * x), "leaky_relu"),
     (relu, None),
-    (lambda x: jnp.maximum(x, 0), None),  # At zero its derivative is a half.
+    (lambda x: jnp.maximum(x, 0), "relu"),
+    (lambda x: jnp.maximum(x, 0.1), None),
     (functools.partial(jax.nn.leaky_relu, negative_slope=-0.5), None),
 ]
 

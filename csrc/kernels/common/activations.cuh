@@ -14,7 +14,8 @@ enum Activation {
   kElu,
   kRelu6,
   kLeakyRelu,
-  kJaxLeakyRelu
+  kJaxLeakyRelu,
+  kMaximumRelu
 };
 
 inline double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
@@ -30,6 +31,7 @@ template <typename T>
 T Activate(int activation, T slope, T x) {
   switch (activation) {
     case kRelu:
+    case kMaximumRelu:
       return x < 0 ? 0 : x;
     case kSigmoid:
       return Sigmoid(x);
@@ -87,6 +89,8 @@ T Derive(int activation, T slope, T x, T direction) {
       return x > 0 ? direction : slope * direction;
     case kJaxLeakyRelu:
       return x >= 0 ? direction : slope * direction;
+    case kMaximumRelu:
+      return x > 0 ? direction : x == 0 ? direction / 2 : 0;
     default:
       return direction;
   }

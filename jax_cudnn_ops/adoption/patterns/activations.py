@@ -14,6 +14,7 @@ from jax_cudnn_ops.ops.activation.reference import ACTIVATIONS, activate
 Formula = Any
 _COMMUTATIVE = ("add", "mul", "max", "min")
 _MOST_OPERATIONS = 12
+_WITHOUT_SLOPE = (*(name for name in ACTIVATIONS if name != "leaky_relu"), "maximum_relu")
 
 
 class Activation(NamedTuple):
@@ -96,7 +97,7 @@ def activation_of(graph: Graph, z: Value) -> Activation | None:
                 found.append(node)
     for node in sorted(found, key=lambda node: -node.position):
         formula, slopes = known[node.output], list(_slopes(known[node.output]))
-        candidates = [(function, 0.0) for function in ACTIVATIONS if function != "leaky_relu"]
+        candidates = [(function, 0.0) for function in _WITHOUT_SLOPE]
         candidates += [(f, slope) for slope in slopes for f in ("leaky_relu", "jax_leaky_relu")]
         for function, slope in candidates:
             is_it = (

@@ -76,7 +76,9 @@ class Ending(NamedTuple):
 
     @property
     def words(self) -> list[str | None]:
-        activation = self.activation and self.activation.removeprefix("jax_")
+        activation = self.activation and self.activation.removeprefix("jax_").removeprefix(
+            "maximum_"
+        )
         return ["residual" if self.residual else None, activation]
 
 

@@ -88,7 +88,7 @@ def _smallest(graph: Graph, value: Value) -> Value:
 def _upsampled_convolution(settings: Any, factors: Sizes, x: jax.Array, w: jax.Array) -> jax.Array:
     """Neighbouring taps that read the same element are summed."""
     params, summed = dict(settings), widened(w)
-    x = x.reshape(-1, *x.shape[1 - w.ndim :])
+    x = x.reshape(-1, *x.shape[1 - w.ndim :]).astype(w.dtype)
     lhs_axes, rhs_axes = (spec[2:] for spec in params["dimension_numbers"][:2])
     steps = tuple(factors[axis] for axis in lhs_axes)
     for axis, step in zip(rhs_axes, steps):

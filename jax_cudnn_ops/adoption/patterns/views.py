@@ -118,10 +118,11 @@ def origin(graph: Graph, value: Value) -> Value:
 
 
 def before_batching(graph: Graph, value: Value) -> Value:
-    """A convolution's operand, before `vmap` merged its leading axes into one batch."""
+    """A convolution's operand, before a cast, and before `vmap` merged its leading axes."""
     sample = value.aval.shape[1:]
-    while (node := graph.producer(value, *_RESHAPES)) and is_reshape(node):
-        if node.inputs[0].aval.shape[1:][-len(sample) :] != sample:
+    while node := graph.producer(value, "convert_element_type", *_RESHAPES):
+        keeps_samples = node.inputs[0].aval.shape[1:][-len(sample) :] == sample
+        if not (keeps_samples and (is_reshape(node) or is_rounding(node))):
             break
         value = node.inputs[0]
     return value

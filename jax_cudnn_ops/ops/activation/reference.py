@@ -21,8 +21,9 @@ _FORMULAS: dict[str, Callable[[jax.Array, float], jax.Array]] = {
     "leaky_relu": lambda x, slope: jnp.where(x > 0, x, slope * x),
     # At zero its derivative is 1, where PyTorch's is the slope.
     "jax_leaky_relu": lambda x, slope: jax.nn.leaky_relu(x, slope),
+    "maximum_relu": lambda x, _: jnp.maximum(x, 0),  # At zero its derivative is a half.
 }
-ACTIVATIONS = tuple(_FORMULAS)[:-1]  # Those that `nn` offers.
+ACTIVATIONS = tuple(_FORMULAS)[:-2]  # Those that `nn` offers.
 CUDNN_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 
@@ -37,7 +38,7 @@ def activation_number(function: str | None) -> int:
 
 def is_monotonic(function: str, slope: float) -> bool:
     """Then its derivative follows from its result, and its argument need not be kept."""
-    return function not in ("silu", "gelu", "gelu_tanh") and slope >= 0
+    return function not in ("silu", "gelu", "gelu_tanh", "maximum_relu") and slope >= 0
 
 
 def activation_derivative(

@@ -162,15 +162,23 @@ def _fused_jvp(
 
 
 def _fused_transpose(
-    cotangent: Any, x: jax.Array, *_: Any, problem: Convolution, options: Options
+    cotangent: Any, x: Any, w: Any, *addends: Any, problem: Convolution, options: Options
 ) -> list[jax.Array | None]:
-    """Of the term that `_fused_jvp` makes, which is linear in its filter and bias."""
-    if ad.is_undefined_primal(x) or problem.residual or problem.activation:
-        raise NotImplementedError(f"{problem} is not linear in its image")
+    """Without an activation it is linear in its addends, and in its image or its filter."""
+    if problem.activation:
+        raise NotImplementedError(f"{problem} is not linear")
+    wanted = [ad.is_undefined_primal(operand) for operand in (x, w, *addends)]
     if not _exists(cotangent):
-        return [None] * 3
-    gradient = replace(problem, kind="kernel_gradient")
-    return [None, *bind(fused_gradient_p, gradient, options, x, cotangent)]
+        return [None] * len(wanted)
+    if problem.bias and wanted[1] and wanted[2]:
+        gradient = replace(problem, kind="kernel_gradient", residual=False)
+        gradients = [None, *bind(fused_gradient_p, gradient, options, x, cotangent)]
+    else:
+        of_bare = functools.partial(_transpose, problem=problem.bare, options=options)
+        gradients = [of_bare(n, cotangent, x, w) if wanted[n] else None for n in range(2)]
+        gradients += [bias_gradient(cotangent)] if problem.bias else []
+    gradients += [cotangent] * problem.residual
+    return [gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)]
 
 
 def _fused_gradient_jvp(

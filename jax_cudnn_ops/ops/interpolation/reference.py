@@ -1,5 +1,6 @@
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cudnn_ops.core.arrays import filled, widened
 from jax_cudnn_ops.core.route import Arrays
@@ -13,7 +14,7 @@ def run(problem: Interpolation, x: jax.Array) -> Arrays:
     x = widened(x)
     for axis in range(2, x.ndim):
         starts, weights = problem.table(axis - 2)
-        taps = jnp.take(x, starts[:, None] + jnp.arange(weights.shape[1]), axis, mode="clip")
+        taps = jnp.take(x, np.add.outer(starts, np.arange(weights.shape[1])), axis, mode="clip")
         weights = weights.reshape(1, *[1] * (axis - 1), *weights.shape, *[1] * (x.ndim - 1 - axis))
         # As in the kernel, a tap without weight does not spread an infinity.
         terms = jnp.where(weights != 0, taps * weights.astype(x.dtype), 0).astype(x.dtype)
