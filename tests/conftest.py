@@ -8,7 +8,9 @@ from unittest import mock
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 if not shutil.which("nvidia-smi"):  # The tests' programs are tiny, so compiling takes their time.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+    # XLA's tiled emitter takes seconds over one small reduction.
+    untiled = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {untiled}")
 
 import jax
 import pytest
