@@ -99,9 +99,7 @@ def _lower_as_lax(ctx: Any, *operands: Any, lax: Any, settings: Any, **_: Any) -
 
 
 def lower_for_cuda(ctx: Any, *operands: Any, lax: Any, settings: Any, options: Options) -> Any:
-    def lax_rule(ctx: Any, *operands: Any, **_: Any) -> Any:
-        return _lower_as_lax(ctx, *operands, lax=lax, settings=settings)
-
+    lax_rule = functools.partial(_lower_as_lax, lax=lax, settings=settings)
     with in_force(options):
         return rerouted(lax, lax_rule, decisions_for)(ctx, *operands, **dict(settings))
 

@@ -34,9 +34,9 @@ OUTSIDE_GRAD = Fusion(
     "install() takes, but fuses no norm, and no gradient of anything else",
 )
 
-Rewritten = tuple[Any, list[Fusion]]  # The jaxpr is None if nothing has changed.
+_Outcome = tuple[Any, list[Fusion]]  # The jaxpr is None if nothing has changed.
 # A new body would make an eager call to jit or scan compile again.
-_rewritten: weakref.WeakKeyDictionary[Any, dict[Options, Rewritten]] = weakref.WeakKeyDictionary()
+_rewritten: weakref.WeakKeyDictionary[Any, dict[Options, _Outcome]] = weakref.WeakKeyDictionary()
 
 
 @functools.lru_cache(64)
@@ -92,7 +92,7 @@ def _shard_map_rewritten(equation: Any, fusions: list[Fusion]) -> Any:
     return bodies[-1] and equation.replace(params=params | {"jaxpr": bodies[-1]})
 
 
-def _rewrite(jaxpr: Any) -> Rewritten:
+def _rewrite(jaxpr: Any) -> _Outcome:
     graph = Graph(jaxpr)
     fusions = [fusion for pattern in PATTERNS for fusion in pattern(graph)]
     for node in graph.named(*PRIMITIVES):
@@ -108,7 +108,7 @@ def _rewrite(jaxpr: Any) -> Rewritten:
     return with_equations(jaxpr, [*graph.equations()]) if graph.is_changed else None, fusions
 
 
-def rewritten(jaxpr: Any) -> Rewritten:
+def rewritten(jaxpr: Any) -> _Outcome:
     known, options = _rewritten.setdefault(jaxpr, {}), current_options()
     if options not in known:
         known[options] = _rewrite(jaxpr)

@@ -112,9 +112,7 @@ def _sum(
     if of_squares:
         center = _as_sums(problem, broadcast, of_squares[1]) if broadcast else 0
         terms = of_squares[0] + jnp.square(mean - center)
-    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    start, stop = _span(problem)
-    left = [1 if start <= stride < stop else size for size, stride in zip(shape, strides)]
+    left = _span(problem).collapsed(shape)
     return (terms.reshape(left).sum(axes) * problem.length).astype(dtype)
 
 

@@ -66,9 +66,9 @@ def _resizes(aval: Any, shape: Sizes) -> dict[str, str]:
     return texts
 
 
-def _resize_method(node: Node | None) -> str | None:
+def _resize_method(node: Node) -> str | None:
     """Of a call to `jax.image.resize` that enlarges floats by whole factors."""
-    if not node or node.params["name"] != "_resize" or len(node.equation.outvars) != 1:
+    if node.params["name"] != "_resize" or len(node.equation.outvars) != 1:
         return None
     if len(node.inputs) != 1 or not (is_float(x := node.inputs[0]) and is_float(node.output)):
         return None

@@ -29,6 +29,11 @@ class Span(NamedTuple):
     def overlaps(self, other: "Span") -> bool:
         return max(self.start, other.start) < min(self.stop, other.stop)
 
+    def collapsed(self, shape: Sizes) -> list[int]:
+        """The shape with 1 for each of these axes."""
+        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return [1 if self.start <= stride < self.stop else n for n, stride in zip(shape, strides)]
+
 
 def spans_of(shape: Sizes, axes: list[int]) -> list[Span]:
     """Of some axes, with neighbours merged, the innermost first. Unit axes count for nothing."""
@@ -54,17 +59,13 @@ class Broadcast(NamedTuple):
     def repeats(self) -> bool:
         return self.small != self.shape
 
-    def _strides(self) -> list[int]:
-        return [math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)]
-
     def is_constant_along(self, span: Span) -> bool:
-        return set(span) <= set(self._strides()) and not any(map(span.overlaps, self.varying))
+        strides = {math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)}
+        return set(span) <= strides and not any(map(span.overlaps, self.varying))
 
     def without(self, span: Span, array: jax.Array) -> jax.Array:
         """The array, repeated along every axis but those of a span along which it is constant."""
-        axes = zip(self.shape, self._strides()[1:])
-        shape = [1 if span.start <= stride < span.stop else size for size, stride in axes]
-        return jnp.broadcast_to(array.reshape(self.small), shape)
+        return jnp.broadcast_to(array.reshape(self.small), span.collapsed(self.shape))
 
 
 def is_float(value: Value) -> bool:
@@ -85,10 +86,11 @@ def is_small(value: Value) -> bool:
 
 def is_reshape(node: Node) -> bool:
     """Whether it leaves every element where it is."""
-    order = list(node.params.get("broadcast_dimensions", ())) if node.name in _RESHAPES else []
+    if node.name not in _RESHAPES:
+        return False
+    order = list(node.params.get("broadcast_dimensions", ()))
     return (
-        node.name in _RESHAPES
-        and len(node.inputs) == 1
+        len(node.inputs) == 1
         and node.inputs[0].aval.size == node.output.aval.size
         and (node.name != "reshape" or node.params["dimensions"] is None)
         and order == sorted(order)
