@@ -15,7 +15,9 @@
 #include "jit/compiler.h"
 #include "jit/kernel_plan.h"
 #include "jit/launch.h"
+#include "jit/queue.h"
 #include "kernels/convolution/check.h"
+#include "runtime/background.h"
 #include "runtime/code_cache.h"
 #include "runtime/handler.h"
 #include "runtime/memory.h"
@@ -108,14 +110,7 @@ void BindLibraries(nb::module_& module) {
         {"memory_bus_bits", device.Attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)},
         {"shared_bytes", device.Attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)}};
   });
-  module.def(
-      "start_cudnn",
-      [](int ordinal) {
-        Device& device = Device::Get(ordinal);
-        PlanningLock lock(device);
-        device.planning_handle();
-      },
-      WithoutGil());
+  module.def("start_cudnn", [](int ordinal) { Device::Get(ordinal).StartCudnn(); }, WithoutGil());
 }
 
 void BindTuning(nb::module_& module) {
@@ -128,7 +123,7 @@ void BindTuning(nb::module_& module) {
       [](int ordinal, Values values, bool exhaustive) {
         const Attributes attributes(std::move(values));
         Device& device = Device::Get(ordinal);
-        PlanningLock lock(device);
+        CurrentContext context(device);
         return RankEngines(ConvolutionGraph(device, attributes), attributes, exhaustive);
       },
       WithoutGil());
@@ -153,6 +148,13 @@ void BindTuning(nb::module_& module) {
       [](int ordinal, const std::string& family, Values values) {
         return SharedPlan(kFamilies.at(family).factory, Device::Get(ordinal),
                           Attributes(std::move(values)));
+      },
+      WithoutGil());
+  module.def(
+      "plan_within",
+      [](double seconds, int ordinal, const std::string& family, Values values) {
+        return SharedPlanWithin(seconds, kFamilies.at(family).factory, Device::Get(ordinal),
+                                Attributes(std::move(values)));
       },
       WithoutGil());
   module.def(
@@ -219,7 +221,19 @@ void BindCompiledCode(nb::module_& module) {
                               seconds);
       },
       WithoutGil());
-  module.def("wait_for_compilers", WaitForCompilers, WithoutGil());
+  module.def(
+      "compile_kernels_later",
+      [](const std::vector<Values>& kernels, int architecture, double seconds) {
+        CompileKernelsLater({kernels.begin(), kernels.end()}, architecture, seconds);
+      },
+      WithoutGil());
+  module.def(
+      "stop_compiling",
+      [] {
+        AbandonKernels();
+        WaitForBackground();
+      },
+      WithoutGil());
   module.def("find_code", [](const std::string& key) -> std::optional<nb::bytes> {
     const auto code = FindCode(key);
     if (!code) return std::nullopt;

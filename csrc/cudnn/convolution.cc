@@ -9,34 +9,34 @@
 namespace jco {
 namespace {
 
-Descriptor NewPlan(Device& device) {
+Descriptor NewPlan(const ConvolutionGraph& graph) {
   return Descriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
-      .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, device.planning_handle());
+      .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, graph.handle.get());
 }
 
-Descriptor Build(Device& device, const ConvolutionGraph& graph, const Engine& engine) {
-  return NewPlan(device)
+Descriptor Build(const ConvolutionGraph& graph, const Engine& engine) {
+  return NewPlan(graph)
       .Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, Configure(graph, engine))
       .Finalize();
 }
 
 // Engines that compile take up to a second over it, so their plans are kept, code and all.
-Descriptor BuildNamed(Device& device, const ConvolutionGraph& graph, const Attributes& attributes) {
+Descriptor BuildNamed(const ConvolutionGraph& graph, const Attributes& attributes) {
   const Engine engine = NamedEngine(attributes);
-  if (!engine.compiles_at_run_time) return Build(device, graph, engine);
+  if (!engine.compiles_at_run_time) return Build(graph, engine);
 
   constexpr auto kSerialised = CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION;
   const std::string key = ConvolutionKey(attributes);
   std::optional<Descriptor> plan;
   if (const auto kept = FindCode(key)) {
     Refusal([&] {
-      plan = NewPlan(device)
+      plan = NewPlan(graph)
                  .SetArray(kSerialised, CUDNN_TYPE_CHAR, kept->size(), kept->data())
                  .Finalize();
     });
   }
   if (plan) return *plan;
-  plan = Build(device, graph, engine);
+  plan = Build(graph, engine);
   Refusal([&] {
     const auto text = plan->GetArray<char>(kSerialised, CUDNN_TYPE_CHAR,
                                            plan->Count(kSerialised, CUDNN_TYPE_CHAR));
@@ -98,7 +98,7 @@ std::string ConvolutionKey(const Attributes& attributes) {
 
 std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attributes) {
   const ConvolutionGraph graph(device, attributes);
-  const auto named = [&] { return BuildNamed(device, graph, attributes); };
+  const auto named = [&] { return BuildNamed(graph, attributes); };
   // The tuner declares no workspace: it wants the engine it names, or the reason why not.
   if (!attributes.Has("workspace"))
     return std::make_unique<ConvolutionPlan>(device, graph, named());
@@ -125,7 +125,7 @@ std::unique_ptr<Plan> PlanConvolution(Device& device, const Attributes& attribut
   const bool is_blocked = is_listed(IsBlocked);
   if (is_known && !is_blocked && fits(named)) return plan;
   for (const Engine& engine : RankEngines(graph, attributes, false)) {
-    if (!fits([&] { return Build(device, graph, engine); })) continue;
+    if (!fits([&] { return Build(graph, engine); })) continue;
     if (!(refusal = Refusal([&] { RequireRight(*plan, attributes); }))) return plan;
   }
   // A program that was stored before its engine was blocked must still run, unless it was wrong.

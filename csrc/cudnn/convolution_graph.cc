@@ -147,9 +147,10 @@ class Builder {
 
 }  // namespace
 
-ConvolutionGraph::ConvolutionGraph(Device& device, const Attributes& attributes) {
+ConvolutionGraph::ConvolutionGraph(Device& device, const Attributes& attributes)
+    : handle(device.BorrowHandle()) {
   const Kind kind = KindOf(attributes);
-  descriptor.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, device.planning_handle())
+  descriptor.Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, CUDNN_TYPE_HANDLE, handle.get())
       .Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, Builder(attributes).Operations(kind))
       .Finalize();
   buffer_ids = kind.operands;

@@ -21,7 +21,7 @@ class PoolingPlan final : public Plan {
     const auto window = NarrowAll(attributes.List("window"));
     const auto padding = NarrowAll(attributes.List("padding"));
     const auto stride = NarrowAll(attributes.List("stride"));
-    device.planning_handle();  // This also makes the handle for launches.
+    device.StartCudnn();
     cudnnPoolingDescriptor_t raw;
     JCO_CUDNN(cudnnCreatePoolingDescriptor, &raw);
     pooling_.reset(raw);

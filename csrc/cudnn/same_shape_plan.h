@@ -13,7 +13,7 @@ class SameShapePlan : public Plan {
         gradient_(attributes.Flag("gradient")),
         scales_(DataType(attributes)),
         tensor_(FixedTensor(attributes, "shape")) {
-    device.planning_handle();  // This also makes the handle for launches.
+    device.StartCudnn();
   }
 
   cudnnTensorDescriptor_t tensor() const { return tensor_.get(); }

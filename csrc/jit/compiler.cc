@@ -1,14 +1,10 @@
 #include "jit/compiler.h"
 
 #include <dlfcn.h>
-#include <sched.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cctype>
-#include <condition_variable>
 #include <memory>
-#include <thread>
 
 #include "kernels/list.h"
 #include "runtime/code_cache.h"
@@ -29,22 +25,22 @@ const std::string& Word(const std::string& text) {
 }
 
 // From 12.8, NVRTC asks now and then whether to go on.
-void StopWhen(nvrtcProgram program, std::atomic<bool>* abandoned) {
+void StopWhen(nvrtcProgram program, std::function<bool()>& stops) {
   const auto set = reinterpret_cast<decltype(&nvrtcSetFlowCallback)>(
       dlsym(Nvrtc().library, "nvrtcSetFlowCallback"));
-  const auto stops = [](void* flag, void*) -> int {
-    return *static_cast<std::atomic<bool>*>(flag);
+  const auto ask = [](void* function, void*) -> int {
+    return (*static_cast<std::function<bool()>*>(function))();
   };
-  if (set && abandoned) set(program, stops, abandoned);
+  if (set && stops) set(program, ask, &stops);
 }
 
-std::string Compile(const std::string& source, int architecture, std::atomic<bool>* abandoned) {
+std::string Compile(const std::string& source, int architecture, std::function<bool()>& stops) {
   nvrtcProgram program;
   JCO_NVRTC(nvrtcCreateProgram, &program, source.c_str(), "kernel.cu",
             Narrow<int>(std::size(kSourceNames)), kSourceTexts, kSourceNames);
   const std::unique_ptr<nvrtcProgram, nvrtcResult (*)(nvrtcProgram*)> owner(
       &program, Nvrtc().nvrtcDestroyProgram);
-  StopWhen(program, abandoned);
+  StopWhen(program, stops);
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
   // By default NVRTC lifts the stack limit of the whole process, and of any child started
   // meanwhile.
@@ -63,48 +59,6 @@ std::string Compile(const std::string& source, int architecture, std::atomic<boo
   std::string code(size, '\0');
   JCO_NVRTC(nvrtcGetCUBIN, program, code.data());
   return code;
-}
-
-std::string CodeOf(const Attributes& attributes, int architecture, std::atomic<bool>* abandoned) {
-  const std::string key = KernelKey(attributes, architecture);
-  if (auto kept = FindCode(key)) return *kept;
-  std::string code = Compile(KernelSource(attributes), architecture, abandoned);
-  KeepCode(key, code);
-  return code;
-}
-
-// These are C++ threads, because Python starts none once its main thread has returned.
-struct Workers {
-  std::mutex mutex;
-  std::condition_variable changed;
-  size_t running = 0;
-};
-
-Workers& workers = *new Workers;
-
-struct Batch {
-  const std::vector<Attributes> kernels;
-  const int architecture;
-  std::vector<bool> done = std::vector<bool>(kernels.size());  // Guarded by the workers' mutex.
-  std::atomic<size_t> next = 0;
-  std::atomic<bool> abandoned = false;
-};
-
-void Work(const std::shared_ptr<Batch> batch) {
-  for (size_t i; !batch->abandoned && (i = batch->next++) < batch->kernels.size();) {
-    Refusal([&] { CodeOf(batch->kernels[i], batch->architecture, &batch->abandoned); });
-    std::lock_guard lock(workers.mutex);
-    batch->done[i] = true;
-    workers.changed.notify_all();
-  }
-  std::lock_guard lock(workers.mutex);
-  --workers.running;
-  workers.changed.notify_all();
-}
-
-size_t UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) ? 1 : Narrow<size_t>(CPU_COUNT(&cores));
 }
 
 }  // namespace
@@ -127,28 +81,13 @@ std::string KernelKey(const Attributes& attributes, int architecture) {
   return std::to_string(architecture) + " " + kSourcesDigest + "\n" + KernelSource(attributes);
 }
 
-std::string KernelCode(const Attributes& attributes, int architecture) {
-  return CodeOf(attributes, architecture, nullptr);
-}
-
-std::vector<bool> CompileKernels(std::vector<Attributes> kernels, int architecture,
-                                 double seconds) {
-  const auto batch = std::shared_ptr<Batch>(new Batch{std::move(kernels), architecture});
-  std::unique_lock lock(workers.mutex);
-  for (size_t n = std::min(UsableCores(), batch->kernels.size()); n > 0; --n) {
-    std::thread(Work, batch).detach();
-    ++workers.running;
-  }
-  workers.changed.wait_for(lock, std::chrono::duration<double>(seconds), [&] {
-    return std::find(batch->done.begin(), batch->done.end(), false) == batch->done.end();
-  });
-  batch->abandoned = true;
-  return batch->done;
-}
-
-void WaitForCompilers() {
-  std::unique_lock lock(workers.mutex);
-  workers.changed.wait(lock, [] { return workers.running == 0; });
+std::string KernelCode(const Attributes& attributes, int architecture,
+                       std::function<bool()> stops) {
+  const std::string key = KernelKey(attributes, architecture);
+  if (auto kept = FindCode(key)) return *kept;
+  std::string code = Compile(KernelSource(attributes), architecture, stops);
+  KeepCode(key, code);
+  return code;
 }
 
 }  // namespace jco

@@ -27,14 +27,28 @@ int Device::Attribute(CUdevice_attribute attribute) const {
   return value;
 }
 
-cudnnHandle_t Device::planning_handle() {
-  for (cudnnHandle_t* handle : {&launch_handle_, &planning_handle_}) {
-    if (*handle) continue;
-    cudnnHandle_t created;
-    JCO_CUDNN(cudnnCreate, &created);
-    *handle = created;
-  }
-  return planning_handle_;
+static cudnnHandle_t NewHandle(const Device& device) {
+  CurrentContext context(device);
+  cudnnHandle_t handle;
+  JCO_CUDNN(cudnnCreate, &handle);
+  return handle;
+}
+
+void Device::StartCudnn() {
+  std::lock_guard lock(handles_mutex_);
+  if (!launch_handle_) launch_handle_ = NewHandle(*this);
+}
+
+std::shared_ptr<cudnnContext> Device::BorrowHandle() {
+  StartCudnn();
+  std::lock_guard lock(handles_mutex_);
+  if (idle_handles_.empty()) idle_handles_.push_back(NewHandle(*this));
+  cudnnHandle_t handle = idle_handles_.back();
+  idle_handles_.pop_back();
+  return {handle, [this](cudnnHandle_t returned) {
+            std::lock_guard lock(handles_mutex_);
+            idle_handles_.push_back(returned);
+          }};
 }
 
 cudnnHandle_t Device::HandleOn(CUstream stream) {

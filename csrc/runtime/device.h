@@ -1,7 +1,9 @@
 // One GPU: its context, its cuDNN handles and the locks that guard them.
 #pragma once
 
+#include <memory>
 #include <mutex>
+#include <vector>
 
 #include "runtime/libraries.h"
 
@@ -17,14 +19,16 @@ class Device {
   int architecture() const { return architecture_; }
   int Attribute(CUdevice_attribute attribute) const;
 
-  // Needs a PlanningLock. It makes both handles, because a launch under graph capture cannot.
-  cudnnHandle_t planning_handle();
+  // Makes the handle for launches, which a launch under graph capture cannot.
+  void StartCudnn();
+  // A handle that nobody else has until it is dropped. Planning can take long, and must hold up
+  // neither launches nor other plans.
+  std::shared_ptr<cudnnContext> BorrowHandle();
   // Needs a LaunchLock.
   cudnnHandle_t HandleOn(CUstream stream);
 
-  // Handles and plans are not thread-safe. Planning can take a second, so it has its own handle
-  // and lock, and does not hold up another thread's launches.
-  std::mutex planning_mutex, launch_mutex, timing_mutex;
+  // Handles and plans are not thread-safe.
+  std::mutex launch_mutex, timing_mutex;
 
   // For work outside XLA. Needs a TimingLock.
   CUstream timing_stream();
@@ -35,7 +39,9 @@ class Device {
   CUdevice device_ = 0;
   CUcontext context_ = nullptr;
   int architecture_ = 0;
-  cudnnHandle_t planning_handle_ = nullptr, launch_handle_ = nullptr;
+  std::mutex handles_mutex_;
+  cudnnHandle_t launch_handle_ = nullptr;
+  std::vector<cudnnHandle_t> idle_handles_;
   // Kept for good, because a cuDNN handle remembers the last stream it was given.
   CUstream timing_stream_ = nullptr;
 };
@@ -59,7 +65,6 @@ class DeviceLock {
   CurrentContext context_;
 };
 
-using PlanningLock = DeviceLock<&Device::planning_mutex>;
 using LaunchLock = DeviceLock<&Device::launch_mutex>;
 using TimingLock = DeviceLock<&Device::timing_mutex>;
 

@@ -1,7 +1,10 @@
 #include "runtime/plan.h"
 
 #include <atomic>
+#include <future>
 #include <tuple>
+
+#include "runtime/background.h"
 
 namespace jco {
 namespace {
@@ -43,13 +46,23 @@ std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device,
                                  const Attributes& attributes) {
   const Key key{reinterpret_cast<uintptr_t>(factory), &device, attributes.values()};
   if (auto plan = Find(key)) return plan;
-  PlanningLock planning(device);
-  if (auto plan = Find(key)) return plan;  // Another thread made it meanwhile.
+  CurrentContext context(device);
   std::shared_ptr<Plan> plan(factory(device, attributes).release(),
                              [key](Plan* unused) { Destroy(key, unused); });
   std::lock_guard lock(registry.mutex);
+  if (auto other = registry.plans[key].lock()) return other;  // Another thread made it meanwhile.
   registry.plans[key] = plan;
   return plan;
+}
+
+std::shared_ptr<Plan> SharedPlanWithin(double seconds, PlanFactory factory, Device& device,
+                                       const Attributes& attributes) {
+  const auto task = std::make_shared<std::packaged_task<std::shared_ptr<Plan>()>>(
+      [factory, &device, attributes] { return SharedPlan(factory, device, attributes); });
+  auto plan = task->get_future();
+  InBackground([task] { (*task)(); });
+  const auto status = plan.wait_for(std::chrono::duration<double>(seconds));
+  return status == std::future_status::ready ? plan.get() : nullptr;
 }
 
 size_t LivePlanCount() {

@@ -37,11 +37,15 @@ class Plan {
   Device& device_;
 };
 
-// Needs a PlanningLock.
+// Needs the device's context to be current.
 using PlanFactory = std::unique_ptr<Plan> (*)(Device&, const Attributes&);
 
 // Equal requests share a plan for as long as any of them holds it.
 std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device, const Attributes& attributes);
+
+// Null if it takes longer. cuDNN cannot be interrupted, so the plan is then left to another thread.
+std::shared_ptr<Plan> SharedPlanWithin(double seconds, PlanFactory factory, Device& device,
+                                       const Attributes& attributes);
 
 size_t LivePlanCount();
 

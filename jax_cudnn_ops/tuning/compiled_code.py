@@ -13,16 +13,12 @@ from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.tuning.store import Store
 
-atexit.register(extension.wait_for_compilers)
+atexit.register(extension.stop_compiling)
 
 
 def compile_within(seconds: float, calls: Sequence[Call], gpu: Gpu) -> list[bool]:
     """Compiles our kernels in parallel, and says which were done in time."""
-    # Calls that differ only in their launch share their code.
-    keys = [extension.kernel_key(call.attributes, gpu.architecture) for call in calls]
-    distinct = dict(zip(keys, (call.attributes for call in calls)))
-    done = extension.compile_kernels(list(distinct.values()), gpu.architecture, seconds)
-    return [*map(dict(zip(distinct, done)).__getitem__, keys)]
+    return extension.compile_kernels([call.attributes for call in calls], gpu.architecture, seconds)
 
 
 def digest_of(text: str) -> str:

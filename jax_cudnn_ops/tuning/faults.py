@@ -57,12 +57,24 @@ class Faults:
 
 
 def try_plan(
-    problem: Problem, candidate: Candidate, gpu: Gpu, options: Options, faults: Faults
+    problem: Problem,
+    candidate: Candidate,
+    gpu: Gpu,
+    options: Options,
+    faults: Faults,
+    seconds: float | None = None,
 ) -> extension.Plan | None:
-    """A candidate's plan, unless it cannot be built or needs too much workspace."""
+    """A candidate's plan, unless it cannot be built in time or needs too much workspace."""
     call = candidate.call(problem, options)
     with faults.skipping(problem, candidate, Fault.BUILD):
         extension.buffers_of(*call)  # What the handler would refuse must not win.
-        plan = extension.plan(gpu.ordinal, *call)
-        return plan if plan.workspace_bytes <= options.workspace_limit else None
+        plan: extension.Plan | None
+        if seconds is None:
+            plan = extension.plan(gpu.ordinal, *call)
+        else:
+            plan = extension.plan_within(seconds, gpu.ordinal, *call)
+        if plan is None:
+            faults.note(problem, candidate, Fault.SLOW, f"it had {seconds:.1f} s")
+        elif plan.workspace_bytes <= options.workspace_limit:
+            return plan
     return None

@@ -21,6 +21,8 @@ from jax_cudnn_ops.tuning.verification import Built, agrees_with_peers, meets_de
 
 # Under "autotune", when a library's remaining candidates are dropped. Compiling does not count.
 _SECONDS_A_VARIANT = 0.7
+# A library's compiler has until the deadline, and at least this long.
+_SECONDS_TO_COMPILE = 2
 _FIXED_COST_US = 200
 # A candidate this many times slower than the best also rules out others with the same code.
 _HOPELESS = 8
@@ -121,10 +123,14 @@ class Timer:
             self._candidates = [each for each in self._candidates if each not in tried]
         return None
 
-    def _time(self, problem: Problem, candidate: Candidate) -> Timed | None:
+    def _time(self, problem: Problem, candidate: Candidate, has_rival: bool) -> Timed | None:
         # A candidate may refuse a fraction, and yet run the problem.
         faults = self._faults if problem is self._problem else Faults()
-        plan = try_plan(problem, candidate, self._gpu, self._options, faults)
+        seconds = None
+        is_needed = not has_rival and candidate is self._candidates[-1]
+        if candidate.origin is Origin.LIBRARY_JIT and not is_needed:
+            seconds = max(self._deadline - time.monotonic(), _SECONDS_TO_COMPILE)
+        plan = try_plan(problem, candidate, self._gpu, self._options, faults, seconds)
         if plan is None:
             return None
         postprocess = candidate.route.postprocess(problem)
@@ -156,11 +162,11 @@ class Timer:
             # A running kernel cannot be stopped, so it is first tried on a fraction of the data.
             # What compiles would have to do so twice.
             is_probed = has_rival and candidate.origin is Origin.PRECOMPILED
-            probe = self._time(fraction, candidate) if fraction and is_probed else None
+            probe = self._time(fraction, candidate, has_rival) if fraction and is_probed else None
             # A short run's time is mostly fixed cost, so its fraction proves less.
             if probe and probe.time_us > min(time_to_beat, time_to_beat / 4 + _FIXED_COST_US):
                 is_hopeless = probe.time_us > time_to_beat
-            elif timed := self._time(problem, candidate):
+            elif timed := self._time(problem, candidate, has_rival):
                 time_to_beat = min(time_to_beat, timed.time_us)
                 is_hopeless = timed.time_us > _HOPELESS * time_to_beat
                 yield timed

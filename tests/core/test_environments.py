@@ -145,6 +145,26 @@ def test_steps_go_on_while_another_thread_builds_a_plan():
 
 
 @only_on_mocks
+def test_a_plan_that_is_abandoned_holds_up_no_other():
+    outcomes = with_handlers("""
+        import threading
+
+        def stall():
+            del mock.on_call["cudnnBackendFinalize"]
+            has_stalled.set()
+            may_go_on.wait(20)
+
+        _, call = sound_calls()["convolution"]
+        has_stalled, may_go_on = threading.Event(), threading.Event()
+        mock.on_call["cudnnBackendFinalize"] = stall
+        result = [extension.plan_within(0.01, 0, *call) is None, has_stalled.wait(20)]
+        result.append(extension.plan_within(10, 0, *call) is not None)
+        may_go_on.set()
+    """)
+    assert outcomes == [True] * 3
+
+
+@only_on_mocks
 @pytest.mark.parametrize("deprecated", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": 0.5}], ids=str)
 def test_a_shortage_names_the_variable_that_jax_will_take(deprecated):
     program = """

@@ -221,7 +221,7 @@ def test_compiling_leaves_the_stack_limit_alone():
 def test_compilations_that_are_not_done_in_time_are_abandoned():
     kernels = [call.attributes for call in calls("float16", 89)]
     assert not any(extension.compile_kernels(kernels, 89, 0))
-    extension.wait_for_compilers()
+    extension.stop_compiling()
     assert not extension.find_code(extension.kernel_key(kernels[-1], 89))
     assert all(extension.compile_kernels(kernels[:3], 89, 600))
     assert all(extension.find_code(extension.kernel_key(kernel, 89)) for kernel in kernels[:3])

@@ -19,6 +19,7 @@ class Engine:
     answer: str = "right"
     builds: bool = True
     compiles: bool = False
+    seconds_to_build: float = 0
     launches: float = math.inf  # How often it can be timed before it fails.
 
 
@@ -37,6 +38,7 @@ class FakeGpu:
         monkeypatch.setattr(selection, "local_gpu", lambda *_: self.gpu)
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
+        monkeypatch.setattr(extension, "plan_within", self._plan_within)
         monkeypatch.setattr(extension, "check_bytes", lambda plan, description: plan.batch)
         monkeypatch.setattr(extension, "check_convolution", self._check)
         monkeypatch.setattr(verification, "allocate", self._allocate)
@@ -76,6 +78,10 @@ class FakeGpu:
             id=attributes.get("engine"),
             batch=attributes.get("BATCH") or attributes.get("image", [1])[0],
         )
+
+    def _plan_within(self, seconds, *arguments):
+        plan = extension.plan(*arguments)
+        return plan if plan.seconds_to_build <= seconds else None
 
     def _bench(self, problem, gpu, comparing):
         if not self.has_room:

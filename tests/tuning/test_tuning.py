@@ -214,6 +214,15 @@ def test_a_kernel_that_compiles_too_slowly_is_abandoned_for_this_process(fake):
     assert depthwise_route() == "kernel"
 
 
+def test_an_engine_that_compiles_too_slowly_is_abandoned_unless_it_is_the_only_one(fake):
+    slow = Engine(1, compiles=True, seconds_to_build=25)
+    fake.engines = [slow, Engine(30), Engine(20, compiles=True, seconds_to_build=1), slow]
+    assert engine(selection="exhaustive") == 2
+    jco.clear_cache()
+    fake.engines = [slow]
+    assert engine(selection="exhaustive") == 0
+
+
 def test_no_engine_is_started_on_thousands_of_groups_that_our_kernel_runs_well(fake):
     assert depthwise_route(12288) == "kernel"
     assert {number for number, _ in fake.timed} == {None}
