@@ -60,7 +60,7 @@ def run(
     """Emits the custom call. Only for use while lowering.
 
     Every buffer is [slices, elements], so that XLA can partition the call along its first axis.
-    A tensor without a batch is copied to each slice on the way in, and summed on the way out.
+    A tensor without a batch is copied to each slice on the way in, and combined on the way out.
     With `in_place`, the result may share the last operand's buffer.
     """
     slices = slicing.slices
@@ -72,8 +72,6 @@ def run(
         return jnp.broadcast_to(rows, (slices, rows.shape[1]))
 
     def unpack(rows: jax.Array, tensor: Tensor) -> jax.Array:
-        if slices > 1 and not tensor.batched:
-            rows = rows.sum(axis=0)
         axes = problem.axis_order(tensor)
         return rows.reshape([tensor.shape[axis] for axis in axes]).transpose(np.argsort(axes))
 
@@ -92,6 +90,11 @@ def run(
             for name, value in call.attributes.items()
         ),
     )
+    if slices > 1:
+        wholes = iter(
+            problem.combined([r for r, t in zip(results, problem.results) if not t.batched])
+        )
+        results = [r if t.batched else next(wholes) for r, t in zip(results, problem.results)]
     return list(map(unpack, results, problem.results))
 
 

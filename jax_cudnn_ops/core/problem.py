@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 
 Sizes = tuple[int, ...]
@@ -143,6 +144,10 @@ class Problem:
         if slicing.slices == 1:
             return self
         return dataclasses.replace(self, batch=self.batch // slicing.slices, sliced=True)
+
+    def combined(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
+        """The results that have no batch, from each slice's along a first axis."""
+        return [part.sum(axis=0) for part in parts]
 
     def fraction(self) -> Self | None:
         """A small part on which to try a candidate first, if a bad one could take seconds."""

@@ -16,8 +16,8 @@ from jax_cudnn_ops.core.problem import Sizes, summed_as
 from jax_cudnn_ops.core.sharding import is_scattered, keeping, with_auto_axes
 from jax_cudnn_ops.core.staging import staged
 from jax_cudnn_ops.nn.arguments import Activation, Arguments, Size, is_sequence
+from jax_cudnn_ops.ops.norm.moments import pooled
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, RowNorm
-from jax_cudnn_ops.ops.norm.reference import mean_of
 from jax_cudnn_ops.ops.norm.rules import affine, moments, row_norm
 
 Named = dict[str, jax.Array]
@@ -77,28 +77,22 @@ class _Statistics:
     axis_name: Hashable | None = None
 
 
-def _pooled(mean: jax.Array, variance: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
-    """The moments of equally large parts, as those of the whole."""
-    whole = mean_of(mean, axis)
-    return whole, (variance + jnp.square(mean - whole)).mean(axis, keepdims=True)
-
-
 def _by_channel(options: Options, problem: ChannelNorm, how: _Statistics, arrays: Named) -> Any:
-    batch, channels, dtype = problem.batch, problem.outer * problem.inner, problem.sums.dtype
+    (batch, *_), dtype, _ = problem.sums
+    channels = problem.outer * problem.inner
 
     def parameter(name: str, default: float) -> jax.Array:
         return jnp.broadcast_to(arrays.get(name, default), (1, channels)).astype(dtype)
 
     x = arrays["x"].reshape(problem.shape).astype(problem.dtype)
-    wide, count = widened(x), problem.length
+    wide, count = widened(x), problem.count
     if how.are_running:
         mean, variance = (parameter(name, 0) for name in _RUNNING)
     else:
         groups = how.groups or channels
         grouped = (batch, groups, channels // max(groups, 1))
         mean, variance = (m.reshape(grouped) for m in moments(problem, options, x, wide))
-        mean, variance = _pooled(mean, variance, 2 if how.groups else 0)
-        count *= 1 if how.groups else batch
+        mean, variance = pooled(mean, variance, 2)
         if how.axis_name is not None:
             local, mean = mean, lax.pmean(mean, how.axis_name)
             variance = lax.pmean(variance + jnp.square(local - mean), how.axis_name)
@@ -129,8 +123,8 @@ def _channel_problem(call: _NormArguments, channels_last: bool) -> ChannelNorm:
     batch, *rest = call.x.shape
     channels = rest.pop(-1 if channels_last else 0)
     call.require_shape((channels,), "weight", "bias", *_RUNNING)
-    outer, inner = (1, channels) if channels_last else (channels, 1)
     length = math.prod(rest)
+    outer, inner = (1, channels) if channels_last or length == 1 else (channels, 1)
     return ChannelNorm(batch=batch, outer=outer, length=length, inner=inner, **call.common_fields())
 
 
@@ -147,9 +141,9 @@ def _with_running_statistics(
         bool(running) or not (how.are_running or return_stats),
         "running_mean and running_var are needed, to normalise by or to return",
     )
-    count = problem.length * (1 if how.groups else problem.batch)
+    problem = dataclasses.replace(problem, over_batch=how.are_running or how.groups is None)
     call.require(
-        how.are_running or count != 1 or how.axis_name is not None,
+        how.are_running or problem.count != 1 or how.axis_name is not None,
         "x needs more than one value for each mean",
     )
     updates = return_stats and not how.are_running and call.x.size != 0

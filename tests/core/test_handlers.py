@@ -109,7 +109,7 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("tensor_core_gradient", {"scalars": [10**6]}, "more splits than tiles"),
         ("row_norm", {"TEAM": 3}, "must divide a block"),
         ("row_norm", {"RESULT": "float32"}, "LANES must fit one load"),
-        ("channel_sums", {"scalars": [8, 256, 257]}, "too many parts"),
+        ("channel_sums", {"scalars": [1, 8, 256, 2**17]}, "too many parts"),
         ("channel_sums", {"ROWS": 256, "COLUMNS": 2}, "COLUMNS must be from 1 to 1"),
         ("interpolation", {"TAPS": [1, 17, 2]}, "TAPS must fit IMAGE"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),

@@ -74,11 +74,11 @@ def test_running_statistics(name, uses_input):
     assert_close(run(layer, X, 0.3, served=uses_input), expected)
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "group_norm"])
-def test_no_spatial_axes(name):
+@pytest.mark.parametrize(("name", "served"), [("batch_norm", True), ("group_norm", False)])
+def test_no_spatial_axes(name, served):
     arrays = R[:, :, 0, 0], X[:, :, 0, 0], W
     assert_close(
-        run(with_gradients(ours(name)), *arrays, served=False), theirs(name)(*arrays), "float32"
+        run(with_gradients(ours(name)), *arrays, served=served), theirs(name)(*arrays), "float32"
     )
 
 

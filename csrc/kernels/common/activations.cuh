@@ -19,8 +19,8 @@ enum Activation {
 };
 
 inline double Sigmoid(double x) { return 1 / (1 + exp(-x)); }
-// Exact division would branch, and take longer than the loads around it.
-inline float Sigmoid(float x) { return __fdividef(1, 1 + exp(-x)); }
+// The exact functions would take longer than the loads around them.
+inline float Sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
 constexpr double kRootOfHalf = 0.70710678118654752, kNormalPeak = 0.39894228040143268;
 // GELU's approximation is x * Sigmoid(kGeluScale * (x + kGeluCubic * x^3)).

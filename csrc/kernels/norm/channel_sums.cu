@@ -1,7 +1,9 @@
-// Two sums along the middle axis of [outer, length, INNER], in one read. Forward they are the mean
-// and the variance. BACKWARD they are the gradients of the scale and the offset in
+// Two sums over the first and third axes of [samples, outer, length, INNER], in one read. Forward
+// they are the mean and the variance. BACKWARD they are the gradients of the scale and the offset
+// in
 //     ACTIVATION((x - center) * scale + offset).
-// A team of ROWS x COLUMNS threads takes one part of the axis, and each thread LANES neighbours.
+// Teams of ROWS x COLUMNS threads take turns along the summed axes, in `parts`, and each thread
+// takes LANES neighbours. Without OVER_SAMPLES there is one sample.
 #include "kernels/common/activations.cuh"
 
 using Index = INDEX;
@@ -14,7 +16,6 @@ constexpr Index kWidth = kAlong ? LANES : INNER;
 constexpr Index kTiles = CeilDiv(kWidth / LANES, COLUMNS);
 constexpr int kTeam = ROWS * COLUMNS, kTeams = kThreadsPerBlock / kTeam;
 constexpr int kLoadsInFlight = 4;
-constexpr int kWarp = 32;
 
 // Forward: means, and summed squares about them.
 template <int kCount>
@@ -34,16 +35,14 @@ struct Sums {
     count += other.count;
   }
 
-  // Row 0 gets those of all kRows rows, whose threads lie kColumns apart. The order is fixed.
-  template <int kRows, int kColumns>
-  void AddRows(int row, bool is_in_team) {
+  // Row 0 gets those of all the rows, whose threads lie `columns` apart. The order is fixed.
+  void AddRows(int rows, int columns, int row, bool is_in_team) {
     __shared__ Sums shared[kThreadsPerBlock];
-    UNROLLED for (int step = 1; step < kRows; step *= 2) {
-      if (row % (2 * step) == step) shared[threadIdx.x] = *this;
+    for (int step = 1; step < rows; step *= 2) {
+      const int place = row & (2 * step - 1);
+      if (place == step) shared[threadIdx.x] = *this;
       __syncthreads();
-      if (is_in_team && row % (2 * step) == 0 && row + step < kRows) {
-        Add(shared[threadIdx.x + step * kColumns]);
-      }
+      if (is_in_team && place == 0 && row + step < rows) Add(shared[threadIdx.x + step * columns]);
     }
   }
 };
@@ -61,11 +60,11 @@ inline void Write(const Sums<1>& sums, Number* first, Number* second) {
 #else
 #define OPERANDS const Element* __restrict__ inputs
 #endif
-#define PARAMETERS                                                                        \
-  OPERANDS, Number *firsts, Number *seconds, Sums<1>*partials, int64 outer, int64 length, \
-      int64 parts
+#define PARAMETERS                                                                         \
+  OPERANDS, Number *firsts, Number *seconds, Sums<1>*partials, int64 samples, int64 outer, \
+      int64 length, int64 parts
 
-KERNEL channel_sums(PARAMETERS) {
+RESIDENT_KERNEL(RESIDENT) channel_sums(PARAMETERS) {
   const int team = threadIdx.x / kTeam, row = threadIdx.x % kTeam / COLUMNS;
   // Last to first: the kernel before has left the end in the L2 cache, and the next wants the
   // start.
@@ -73,52 +72,66 @@ KERNEL channel_sums(PARAMETERS) {
   const Index column = (Take(task, kTiles) * COLUMNS + threadIdx.x % COLUMNS) * LANES;
   const Index part = Take(task, Index(parts));
   const bool works = team < kTeams && task < outer && column < kWidth;
-  const Index rows = kAlong ? length / LANES : length, rows_a_part = (rows - 1) / Index(parts) + 1;
-  const Index start = part * rows_a_part + row, stop = min(rows, (part + 1) * rows_a_part);
+  const Index rows_a_sample = kAlong ? length / LANES : length, rows = samples * rows_a_sample;
   const Index channel = kAlong ? task : task * INNER + column;
+  const auto place_of = [&](Index from_end) {
+    Index sample = rows - 1 - from_end;
+    const Index own = OVER_SAMPLES ? Take(sample, rows_a_sample) : sample;
+    return ((OVER_SAMPLES * sample * Index(outer) + task) * rows_a_sample + own) * kWidth + column;
+  };
 
   Sums<LANES> sums{};
-  if (works && start < stop) {
-    const Index origin = task * rows * kWidth + column;
+  if (Index at = part * kLoadsInFlight * ROWS + row; works && at < rows) {
     Number center[LANES];
 #if BACKWARD
     Number scale[LANES], offset[LANES];
     UNROLLED for (int i = 0; i < LANES; ++i) {
-      const Index at = channel + i % kChannels;
-      center[i] = centers[at], scale[i] = scales[at], offset[i] = offsets[at];
+      const Index own = channel + i % kChannels;
+      center[i] = centers[own], scale[i] = scales[own], offset[i] = offsets[own];
     }
 #else
     // Squares about a nearby value do not cancel, however large the mean is.
-    const auto nearby = Load<LANES>(inputs + origin + start * kWidth);
+    const auto nearby = Load<LANES>(inputs + place_of(at));
     UNROLLED for (int i = 0; i < LANES; ++i)
       center[i] = nearby[i];
 #endif
-    for (Index at = start; at < stop; at += kLoadsInFlight * ROWS) {
-      Pack<Element, LANES> x[kLoadsInFlight];
-      [[maybe_unused]] Pack<Result, LANES> dy[kLoadsInFlight];
-      UNROLLED for (int k = 0; k < kLoadsInFlight; ++k) {
-        // Past the end it loads the first again, so that no load waits for a branch.
-        const Index place = origin + (at + k * ROWS < stop ? at + k * ROWS : at) * kWidth;
-        x[k] = Load<LANES>(inputs + place);
+    struct Terms {
+      Pack<Element, LANES> x;
+      Pack<Result, LANES> dy;
+    };
+    const auto load = [&](Index place) {
+      Terms terms{Load<LANES>(inputs + place)};
 #if BACKWARD
-        dy[k] = Load<LANES>(cotangents + place);
+      terms.dy = Load<LANES>(cotangents + place);
 #endif
-      }
-      UNROLLED for (int k = 0; k < kLoadsInFlight; ++k) {
-        const bool exists = at + k * ROWS < stop;
-        UNROLLED for (int i = 0; i < LANES; ++i) {
-          const Number centered = Number(x[k][i]) - center[i];
+      return terms;
+    };
+    const auto add = [&](const Terms& terms) {
+      UNROLLED for (int i = 0; i < LANES; ++i) {
+        const Number centered = Number(terms.x[i]) - center[i];
 #if BACKWARD
-          const Number g = Derive<Number>(ACTIVATION, __longlong_as_double(SLOPE_BITS),
-                                          centered * scale[i] + offset[i], dy[k][i]);
-          if (exists) sums.first[i] += g * centered, sums.second[i] += g;
+        const Number g = Derive<Number>(ACTIVATION, __longlong_as_double(SLOPE_BITS),
+                                        centered * scale[i] + offset[i], terms.dy[i]);
+        sums.first[i] += g * centered, sums.second[i] += g;
 #else
-          if (exists) sums.first[i] += centered, sums.second[i] += centered * centered;
+        sums.first[i] += centered, sums.second[i] += centered * centered;
 #endif
-        }
       }
+    };
+    Index count = 0;
+#pragma unroll 1
+    for (; at + (kLoadsInFlight - 1) * ROWS < rows; at += Index(parts) * kLoadsInFlight * ROWS) {
+      Terms terms[kLoadsInFlight];
+      UNROLLED for (int k = 0; k < kLoadsInFlight; ++k)
+        terms[k] = load(place_of(at + k * ROWS));
+      UNROLLED for (int k = 0; k < kLoadsInFlight; ++k)
+        add(terms[k]);
+      count += kLoadsInFlight;
     }
-    sums.count = (stop - start - 1) / ROWS + 1;
+#pragma unroll 1
+    for (; at < rows; at += ROWS, ++count) add(load(place_of(at)));
+
+    sums.count = count;
     UNROLLED for (int i = 0; i < LANES * !BACKWARD; ++i) {
       const Number mean = sums.first[i] * (1 / sums.count);
       const Number squares = sums.second[i] - mean * sums.first[i];
@@ -133,7 +146,7 @@ KERNEL channel_sums(PARAMETERS) {
 #else
   Sums<LANES>& total = sums;
 #endif
-  total.AddRows<ROWS, COLUMNS>(row, team < kTeams);
+  total.AddRows(ROWS, COLUMNS, row, team < kTeams);
   if (!works || row > 0) return;
   UNROLLED for (int i = 0; i < kChannels; ++i) {
     if (parts == 1) {
@@ -144,14 +157,21 @@ KERNEL channel_sums(PARAMETERS) {
   }
 }
 
-// A warp adds up one channel's parts.
-KERNEL add_parts(PARAMETERS) {
-  const int64 channel = (int64(blockIdx.x) * kThreadsPerBlock + threadIdx.x) / kWarp;
-  const int row = threadIdx.x % kWarp;
+// So many `adders` share a channel's parts.
+KERNEL add_parts(PARAMETERS, int64 adders) {
+  const int64 channel =
+      int64(blockIdx.x) * (kThreadsPerBlock / int(adders)) + threadIdx.x / int(adders);
+  const int row = threadIdx.x % int(adders);
   const bool works = channel < outer * INNER;
   Sums<1> sums{};
-  for (int part = row; works && part < parts; part += kWarp)
-    sums.Add(partials[channel * parts + part]);
-  sums.AddRows<kWarp, 1>(row, true);
+  for (int first = row; works && first < parts; first += kLoadsInFlight * adders) {
+    Sums<1> loaded[kLoadsInFlight] = {};
+    UNROLLED for (int k = 0; k < kLoadsInFlight; ++k) {
+      if (first + k * adders < parts) loaded[k] = partials[channel * parts + first + k * adders];
+    }
+    UNROLLED for (int k = 0; k < kLoadsInFlight; ++k)
+      sums.Add(loaded[k]);
+  }
+  sums.AddRows(adders, 1, row, true);
   if (works && row == 0) Write(sums, firsts + channel, seconds + channel);
 }

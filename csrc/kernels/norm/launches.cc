@@ -1,3 +1,4 @@
+#include <bit>
 #include <limits>
 
 #include "jit/constants.h"
@@ -7,8 +8,8 @@
 namespace jco {
 namespace {
 
-constexpr int64_t kThreads = 256, kWarp = 32, kMostLanes = 8;
-constexpr int64_t kMostParts = 1 << 16;
+constexpr int64_t kThreads = 256, kMostLanes = 8;
+constexpr int64_t kMostParts = 1 << 16, kPartsAnAdder = 4;
 constexpr int64_t kMostValuesAThread = 64;
 
 // The types of x, of the result and its cotangent, and of the sums.
@@ -47,15 +48,18 @@ void ReadActivation(Constants& constants) {
 Launch ChannelSumsLaunch(Constants& constants, const Attributes& attributes) {
   const Types types(constants);
   ReadActivation(constants);
-  Integers scalars = BoundedList(attributes, "scalars", 3, 1, kMostInteger);
-  const int64_t outer = scalars[0], length = scalars[1], parts = scalars[2];
+  Integers scalars = BoundedList(attributes, "scalars", 4, 1, kMostInteger);
+  const int64_t samples = scalars[0], outer = scalars[1], length = scalars[2], parts = scalars[3];
+  Require(constants.Number("OVER_SAMPLES", 0, 1) || samples == 1,
+          "several samples need OVER_SAMPLES");
+  constants.Number("RESIDENT", 1, 8);
   const int64_t inner = constants.Number("INNER");
   const int64_t rows = constants.Number("ROWS", 1, kThreads);
   const int64_t columns = constants.Number("COLUMNS", 1, kThreads / rows);
   Require((inner == 1 ? length : inner) % types.lanes == 0, "LANES must divide the innermost axis");
-  Require(parts <= std::min(kMostParts, length), "there are too many parts");
+  Require(parts <= kMostParts, "there are too many parts");
 
-  const Slice x(types.element, {outer, length, inner}), sums(types.number, {outer, inner});
+  const Slice x(types.element, {samples, outer, length, inner}), sums(types.number, {outer, inner});
   Launch launch{{{x}, {sums, sums}}, {}, 0, kThreads};
   if (constants.Number("BACKWARD", 0, 1)) {
     launch.signature.operands = {x, sums, sums, sums, Slice(types.result, {x.elements})};
@@ -65,7 +69,10 @@ Launch ChannelSumsLaunch(Constants& constants, const Attributes& attributes) {
   launch.stages.push_back({"channel_sums", CeilDiv(tasks, kThreads / (rows * columns)), scalars});
   if (parts > 1) {
     launch.workspace_bytes = Product({3, parts, sums.bytes()});
-    launch.stages.push_back({"add_parts", CeilDiv(sums.elements, kThreads / kWarp), scalars});
+    const auto wanted = std::bit_ceil(Narrow<uint64_t>(CeilDiv(parts, kPartsAnAdder)));
+    scalars.push_back(std::min(Narrow<int64_t>(wanted), kThreads));
+    launch.stages.push_back(
+        {"add_parts", CeilDiv(sums.elements, kThreads / scalars.back()), scalars});
   }
   return launch;
 }

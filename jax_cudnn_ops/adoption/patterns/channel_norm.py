@@ -5,6 +5,7 @@ collectives.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from jax_cudnn_ops.adoption.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.adoption.graph import Graph, Value
 from jax_cudnn_ops.adoption.patterns.chains import Link, composed, ending_of
 from jax_cudnn_ops.adoption.patterns.sums import Sum
-from jax_cudnn_ops.adoption.patterns.views import Broadcast, Span, spans_of
+from jax_cudnn_ops.adoption.patterns.views import Broadcast, Span, collapsed, spans_of
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import Sizes
@@ -66,8 +67,10 @@ def match(sums: list[Sum], links: list[Link], least: int) -> Match | str:
     return best
 
 
-def _problem(x: Value, span: Span) -> ChannelNorm:
+def _problem(x: Value, span: Span, small: Iterable[Broadcast | None]) -> ChannelNorm:
+    """It sums over the batch too, if that is so of all the small arrays that it takes or gives."""
     batch, dtype = x.aval.shape[0], x.aval.dtype.name
+    samples = Span(x.aval.size // batch, x.aval.size)
     return ChannelNorm(
         kind="forward",
         dtype=dtype,
@@ -76,16 +79,17 @@ def _problem(x: Value, span: Span) -> ChannelNorm:
         outer=x.aval.size // (batch * span.stop),
         length=span.length,
         inner=span.start,
+        over_batch=batch > 1 and all(each.is_constant_along(samples) for each in small if each),
     )
 
 
-def _span(problem: ChannelNorm) -> Span:
-    return Span(problem.inner, problem.inner * problem.length)
+def _spans(problem: ChannelNorm) -> list[Span]:
+    return spans_of(problem.shape, list(problem.axes))
 
 
 def _as_sums(problem: ChannelNorm, broadcast: Broadcast, array: jax.Array) -> jax.Array:
     shape, dtype, _ = problem.sums
-    return broadcast.without(_span(problem), array.astype(dtype)).reshape(shape)
+    return broadcast.without(array.astype(dtype), *_spans(problem)).reshape(shape)
 
 
 def _moments(problem: ChannelNorm, x: jax.Array, wide: jax.Array) -> Any:
@@ -95,7 +99,9 @@ def _moments(problem: ChannelNorm, x: jax.Array, wide: jax.Array) -> Any:
         )
 
     sharding = jax.typeof(x).sharding
-    return with_auto_axes(run, sharding.update(spec=jax.P(*sharding.spec[:1])), x, wide)
+    return with_auto_axes(
+        run, sharding.update(spec=jax.P(*sharding.spec[: problem.sums.batched])), x, wide
+    )
 
 
 def _sum(
@@ -112,8 +118,8 @@ def _sum(
     if of_squares:
         center = _as_sums(problem, broadcast, of_squares[1]) if broadcast else 0
         terms = of_squares[0] + jnp.square(mean - center)
-    left = _span(problem).collapsed(shape)
-    return (terms.reshape(left).sum(axes) * problem.length).astype(dtype)
+    left = collapsed(shape, *_spans(problem))
+    return (terms.reshape(left).sum(axes) * problem.count).astype(dtype)
 
 
 def _norm(
@@ -136,7 +142,7 @@ def fuse(graph: Graph, found: Match) -> Fusion:
         min(found.sums[0].node, found.links[-1].node, key=lambda n: n.position),
     )
     (wide,) = [x] if x.aval.dtype.itemsize > 2 else graph.insert(first, widened, (), x)
-    summing = _problem(x, found.summed)
+    summing = _problem(x, found.summed, (b for e in found.sums for b in (e.result, e.broadcast)))
     mean, variance = graph.insert(first, _moments, [summing], x, wide)
     for each in found.sums:
         static = summing, each.shape, tuple(each.axes), each.node.output.aval.dtype, each.broadcast
@@ -146,7 +152,7 @@ def fuse(graph: Graph, found: Match) -> Fusion:
     ending, links = ending_of(graph, found.links[-1].node), [e for e in found.links if e.operation]
     result = ending.last.output.aval
     problem = replace(
-        _problem(x, found.scaled),
+        _problem(x, found.scaled, (link.broadcast for link in links)),
         result_dtype=result.dtype.name,
         activation=ending.activation,
         slope=ending.slope,

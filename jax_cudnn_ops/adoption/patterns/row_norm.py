@@ -220,7 +220,7 @@ def _row_norm(
     *operands: jax.Array,
 ) -> jax.Array:
     rows, dtype = Span(problem.length, problem.x.size), problem.primals[1].dtype
-    columns = [b.without(rows, a.astype(dtype)).ravel() for b, a in zip(broadcasts, operands)]
+    columns = [b.without(a.astype(dtype), rows).ravel() for b, a in zip(broadcasts, operands)]
 
     def evaluated(terms: Any) -> jax.Array:
         products = (math.prod((columns[n] ** p for n, p in m), start=c) for m, c in terms)

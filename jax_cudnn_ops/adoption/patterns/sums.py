@@ -27,6 +27,12 @@ class Sum(NamedTuple):
     def axes(self) -> list[int]:
         return [int(axis) for axis in self.node.params["axes"]]
 
+    @property
+    def result(self) -> Broadcast:
+        """As if it were repeated along the axes that were summed."""
+        kept = (1 if axis in self.axes else size for axis, size in enumerate(self.shape))
+        return Broadcast(tuple(kept), self.shape)
+
 
 def exponent_of(graph: Graph, node: Node) -> float | None:
     """Of a node that raises its first operand to a constant power."""

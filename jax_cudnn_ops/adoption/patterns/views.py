@@ -29,10 +29,14 @@ class Span(NamedTuple):
     def overlaps(self, other: "Span") -> bool:
         return max(self.start, other.start) < min(self.stop, other.stop)
 
-    def collapsed(self, shape: Sizes) -> list[int]:
-        """The shape with 1 for each of these axes."""
-        strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return [1 if self.start <= stride < self.stop else n for n, stride in zip(shape, strides)]
+
+def collapsed(shape: Sizes, *spans: Span) -> list[int]:
+    """The shape with 1 for each of those axes."""
+    strides = (math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return [
+        1 if any(span.start <= stride < span.stop for span in spans) else size
+        for size, stride in zip(shape, strides)
+    ]
 
 
 def spans_of(shape: Sizes, axes: list[int]) -> list[Span]:
@@ -63,9 +67,9 @@ class Broadcast(NamedTuple):
         strides = {math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)}
         return set(span) <= strides and not any(map(span.overlaps, self.varying))
 
-    def without(self, span: Span, array: jax.Array) -> jax.Array:
-        """The array, repeated along every axis but those of a span along which it is constant."""
-        return jnp.broadcast_to(array.reshape(self.small), span.collapsed(self.shape))
+    def without(self, array: jax.Array, *spans: Span) -> jax.Array:
+        """The array, repeated along every axis but those of spans along which it is constant."""
+        return jnp.broadcast_to(array.reshape(self.small), collapsed(self.shape, *spans))
 
 
 def is_float(value: Value) -> bool:

@@ -13,7 +13,7 @@ FEWEST_SUMMED = 4
 def left_to_xla(problem: Norm, options: Options) -> str | None:
     if problem.kind == "tangent":
         return FUSED_TANGENT
-    if problem.length < FEWEST_SUMMED:
+    if problem.count < FEWEST_SUMMED:
         return "XLA fuses so short a sum"
     if isinstance(problem, RowNorm) and kernels.is_long(problem):
         return "XLA runs a row that outgrows a block's registers"
@@ -34,6 +34,7 @@ BY_CHANNEL = Operation(
             outer=outer,
             length=2000,
             inner=inner,
+            over_batch=outer > 1,
             activation="silu" if kind == "gradient" else None,
         )
         for dtype, outer, inner in (("bfloat16", 1, 24), ("float32", 5, 1))

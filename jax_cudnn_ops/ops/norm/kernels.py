@@ -1,7 +1,7 @@
 """The routes to the kernels in csrc/kernels/norm/."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
 
 _THREADS = 256
-_MOST_COLUMNS = 64
+_MOST_COLUMNS = 32
 _FEWEST_LOADS_A_THREAD = 8
+_FEW_LANES = 4
 _MOST_PARTS = 2**12
 _MOST_VALUES_A_THREAD = 32
 _BEST_PACKS_A_THREAD = 2.5
@@ -50,26 +51,48 @@ def _describe_sums(problem: ChannelNorm, options: Options, settings: Attributes)
     return Call("kernel", {"kernel": "channel_sums", "INNER": problem.inner, **_constants(problem)})
 
 
-def _propose_sums(problem: ChannelNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
-    """One kernel, with the summed axis in more or fewer parts."""
-    outer, length, inner = problem.batch * problem.outer, problem.length, problem.inner
-    lanes = widest_lanes(length if inner == 1 else inner, problem.dtype, problem.result_dtype)
-    packs, loads = (1, length // lanes) if inner == 1 else (inner // lanes, length)
-    tiles = math.ceil(packs / _MOST_COLUMNS)
-    columns = math.ceil(packs / tiles)
+def _columns(packs: int) -> int:
+    """A whole row, or else a run of whole sectors that leaves the fewest threads idle."""
+    if packs <= _MOST_COLUMNS:
+        return packs
+    widths = range(_MOST_COLUMNS, _MOST_COLUMNS // 2 - 1, -4)
+    return max(widths, key=lambda width: _THREADS // width / math.ceil(packs / width))
+
+
+def _sums_in_parts(problem: ChannelNorm, lanes: int, gpu: Gpu | None) -> Iterator[Attributes]:
+    """One kernel, with the summed axes in more or fewer parts."""
+    samples, outer, length = problem.summed_shape
+    inner = problem.inner
+    packs, loads = (
+        (1, samples * length // lanes) if inner == 1 else (inner // lanes, samples * length)
+    )
+    columns = _columns(packs)
+    tiles = math.ceil(packs / columns)
     rows = min(_THREADS // columns, 2 ** (max(loads // _FEWEST_LOADS_A_THREAD, 1).bit_length() - 1))
     blocks = outer * tiles / (_THREADS // (rows * columns))
     most = min(max(loads // (rows * _FEWEST_LOADS_A_THREAD), 1), _MOST_PARTS)
-    wanted = (hardware_of(gpu).multiprocessors * each / blocks for each in (12, 4, 32))
-    return [
-        {
+    is_large = problem.dtype == "float64" or (problem.kind == "gradient" and lanes > _FEW_LANES)
+    resident = 2 if is_large else 4
+    wave = hardware_of(gpu).multiprocessors * resident / blocks
+    for parts in dict.fromkeys(min(max(int(n * wave), 1), most) for n in (1, 0.5, 3, 8)):
+        yield {
             "LANES": lanes,
             "ROWS": rows,
             "COLUMNS": columns,
-            "scalars": [outer, length, parts],
+            "RESIDENT": resident,
+            "OVER_SAMPLES": int(samples > 1),
+            "scalars": [samples, outer, length, parts],
             "workspace": 3 * parts * problem.sums.nbytes * (parts > 1),
         }
-        for parts in dict.fromkeys(min(max(int(count), 1), most) for count in wanted)
+
+
+def _propose_sums(problem: ChannelNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
+    contiguous = problem.summed_shape[2] if problem.inner == 1 else problem.inner
+    widest = widest_lanes(contiguous, problem.dtype, problem.result_dtype)
+    # A gradient keeps five values a lane, so with fewer lanes more threads hide its arithmetic.
+    fewer = min(widest, _FEW_LANES) if problem.kind == "gradient" else widest
+    return [
+        each for n in dict.fromkeys((fewer, widest)) for each in _sums_in_parts(problem, n, gpu)
     ]
 
 
@@ -119,5 +142,12 @@ def _propose_rows(problem: RowNorm, options: Options, gpu: Gpu | None) -> Sequen
     ]
 
 
-BY_CHANNEL = Route("kernel", _refusal, _describe_sums, _propose_sums, naming=("ROWS", "COLUMNS"))
+BY_CHANNEL = Route(
+    "kernel",
+    _refusal,
+    _describe_sums,
+    _propose_sums,
+    naming=("ROWS", "COLUMNS", "LANES"),
+    version=2,
+)
 BY_ROW = Route("kernel", _row_refusal, _describe_rows, _propose_rows, naming=("TEAM",))

@@ -1,8 +1,12 @@
 """The two kinds of norm: those that sum over positions, and those that sum along a row."""
 
 import dataclasses
+from collections.abc import Sequence
 
-from jax_cudnn_ops.core.problem import Problem, Tensor, spell, summed_as
+import jax
+
+from jax_cudnn_ops.core.problem import Problem, Sizes, Tensor, spell, summed_as
+from jax_cudnn_ops.ops.norm.moments import pooled
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,6 +22,11 @@ class Norm(Problem):
     @property
     def shape(self) -> tuple[int, ...]:
         return (self.batch, self.outer, self.length)
+
+    @property
+    def count(self) -> int:
+        """Of the terms in a sum."""
+        return self.length
 
     @property
     def x(self) -> Tensor:
@@ -42,10 +51,11 @@ class ChannelNorm(Norm):
 
     "moments" gives means and variances. The other kinds are derivatives of
     activation((x - center) * scale + offset); "gradient" gives those of the scale and the offset.
-    All stay within a sample, so plain JAX can combine them over groups, the batch and devices.
+    Plain JAX combines them over groups and over named axes.
     """
 
     inner: int
+    over_batch: bool = False  # The sums also run over the first axis.
 
     @property
     def name(self) -> str:
@@ -57,7 +67,23 @@ class ChannelNorm(Norm):
 
     @property
     def sums(self) -> Tensor:
-        return Tensor((self.batch, self.outer, 1, self.inner), summed_as(self.dtype))
+        shape = 1 if self.over_batch else self.batch, self.outer, 1, self.inner
+        return Tensor(shape, summed_as(self.dtype), batched=not self.over_batch)
+
+    @property
+    def axes(self) -> Sizes:
+        return (0, 2) if self.over_batch else (2,)
+
+    @property
+    def count(self) -> int:
+        return self.length * (self.batch if self.over_batch else 1)
+
+    @property
+    def summed_shape(self) -> Sizes:
+        """The axes before the inner one, as three of which the middle one is not summed."""
+        if not self.over_batch:
+            return 1, self.batch * self.outer, self.length
+        return (1, 1, self.count) if self.outer == 1 else self.shape[:3]
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -69,6 +95,14 @@ class ChannelNorm(Norm):
     @property
     def results(self) -> tuple[Tensor, ...]:
         return (self.y,) if self.kind == "tangent" else (self.sums, self.sums)
+
+    def combined(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
+        if self.kind == "moments":
+            return [moment[0] for moment in pooled(*parts, 0)]
+        return super().combined(parts)
+
+    def _details(self) -> list[str]:
+        return [*super()._details(), *["over the batch"] * self.over_batch]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,13 +7,8 @@ from jax import lax
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.activation.reference import activate
+from jax_cudnn_ops.ops.norm.moments import mean_of
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
-
-
-def mean_of(values: jax.Array, axes: int | tuple[int, ...]) -> jax.Array:
-    """Keeps the axes. A second round takes off what rounding left of a large mean."""
-    rough = lax.stop_gradient(values.mean(axes, keepdims=True))
-    return rough + (values - rough).mean(axes, keepdims=True)
 
 
 def before_activation(x: jax.Array, *affine: jax.Array) -> jax.Array:
@@ -33,13 +28,13 @@ def derived(problem: Norm, z: jax.Array, direction: jax.Array) -> jax.Array:
 def by_channel(problem: ChannelNorm, x: jax.Array, *rest: jax.Array) -> Arrays:
     x = widened(x)
     if problem.kind == "moments":
-        mean = mean_of(x, 2)
-        return [mean, jnp.square(x - mean).mean(2, keepdims=True)]
+        mean = mean_of(x, problem.axes)
+        return [mean, jnp.square(x - mean).mean(problem.axes, keepdims=True)]
     center, scale, offset, *directions = rest
     z = before_activation(x, center, scale, offset)
     if problem.kind == "gradient":
         g = derived(problem, z, *directions)
-        return [terms.sum(2, keepdims=True) for terms in (g * (x - center), g)]
+        return [terms.sum(problem.axes, keepdims=True) for terms in (g * (x - center), g)]
     dx, dscale, doffset = directions
     dz = dx * scale + (x - center) * dscale + doffset
     return [derived(problem, z, dz).astype(problem.result_dtype)]

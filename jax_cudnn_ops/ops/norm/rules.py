@@ -43,7 +43,7 @@ def _moments_jvp(problem: ChannelNorm, options: Options, primals: Any, tangents:
     @jax.checkpoint  # Or the centered x would be kept, in f32.
     def linear(x: jax.Array, mean: jax.Array, dx: jax.Array) -> Any:
         terms = dx, 2 * (widened(x) - mean) * dx
-        return tuple(term.mean(2, keepdims=True) for term in terms)
+        return tuple(term.mean(problem.axes, keepdims=True) for term in terms)
 
     mean, variance = moments(problem, options, *primals)
     return (mean, variance), linear(primals[0], mean, tangents[1])
@@ -124,13 +124,23 @@ def _transpose(cotangents: Any, *operands: Any, problem: Norm, options: Options)
     ]
 
 
+def _sample_by_sample(problem: ChannelNorm, options: Options, *operands: jax.Array) -> Arrays:
+    """Sums over the batch, from each sample's."""
+    apart = replace(problem, over_batch=False)
+    repeated = (jnp.broadcast_to(a, tensor.shape) for a, tensor in zip(operands, apart.operands))
+    return [each[None] for each in problem.combined(bind(norm_p, apart, options, *repeated))]
+
+
 def _batch(
     primitive: Primitive, operands: Sequence[jax.Array], axes: Axes, problem: Norm, options: Options
 ) -> Any:
     mapped = [tensor for tensor, axis in zip(problem.operands, axes) if axis is not None]
     if all(tensor.batched for tensor in (*mapped, *problem.results)):
         return fold_into_batch(primitive, operands, axes, problem, options)
-    results = jax.vmap(functools.partial(reference, problem), tuple(axes))(*operands)
+    unmapped = functools.partial(reference, problem)
+    if isinstance(problem, ChannelNorm) and problem.kind != "tangent":
+        unmapped = functools.partial(_sample_by_sample, problem, options)
+    results = jax.vmap(unmapped, tuple(axes))(*operands)
     return results, [0] * len(results)
 
 

@@ -19,6 +19,7 @@ MATH(log)
 MATH(tanh)
 MATH(fabs)
 MATH(sqrt)
+#define __expf(x) exp(float(x))
 #define __fdividef(a, b) (float(a) / (b))
 #define rsqrt(x) (1 / sqrt(x))
 #define fmax __builtin_fmax
