@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cctype>
+#include <limits>
 #include <set>
 
 #include "runtime/signature.h"
@@ -32,6 +33,14 @@ class Constants {
     return value;
   }
   bool Flag(const std::string& name) { return attributes_.Has(name) && Number(name, 0, 1); }
+  // A double, as its bits.
+  void Real(const std::string& name) {
+    Number(name, std::numeric_limits<int64_t>::min() + 1, std::numeric_limits<int64_t>::max());
+  }
+  void Activation() {
+    Number("ACTIVATION", 0, kLastActivation);
+    Real("SLOPE_BITS");
+  }
   Integers Axes(const std::string& name, int64_t least = 1, int64_t most = kLongest) {
     return BoundedList(attributes_, Expect(name), 3, least, most);
   }

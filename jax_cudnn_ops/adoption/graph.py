@@ -28,7 +28,7 @@ POINTWISE = {*_SCALAR_OPERATIONS, "div", "max", "min", "ge", "select_n", "square
 POINTWISE |= {"pow", "rsqrt", "logistic", "tanh", "erfc", "expm1", "copy", "custom_jvp_call"}
 # These only repeat a value, or change its shape or type.
 _SPREADING = {"broadcast_in_dim", "reshape", "squeeze", "convert_element_type", "pvary", "copy"}
-_IN_PATTERNS = POINTWISE | _SPREADING | {"reduce_sum", "slice", "rev", "concatenate"}
+_IN_PATTERNS = POINTWISE | _SPREADING | {"reduce_sum", "slice", "rev", "concatenate", "pad"}
 _MOST_INLINED = 64
 
 
@@ -144,12 +144,23 @@ class Graph:
         for result in opened(jaxpr).outvars:
             if isinstance(result, Var):
                 self._users[result].append(caller)
+        # `jnp.pad` leaves unused slices behind, which would pass for users of its operand.
+        for node in reversed(self.nodes):
+            is_inlined = node.equation is not node.parent
+            if is_inlined and not any(self._users[value] for value in node.equation.outvars):
+                node.is_dead = True
+                self._unlink(node)
 
     def _link(self, node: Node) -> None:
         self._producers.update(dict.fromkeys(node.equation.outvars, node))
         for value in node.inputs:
             if isinstance(value, Var):
                 self._users[value].append(node)
+
+    def _unlink(self, node: Node) -> None:
+        for value in node.inputs:
+            if isinstance(value, Var):
+                self._users[value].remove(node)
 
     def named(self, *names: str) -> Iterator[Node]:
         return (node for node in self.nodes if node.name in names and not node.is_dead)
@@ -222,16 +233,18 @@ class Graph:
         equation = _traced(_jitted(function, tuple(static), wanted.sharding), inputs, node)
         if equation.outvars[0].aval != wanted:
             return False
-        for freed in self.freed_by([node], inputs):
+        self.rewire(node, equation.replace(outvars=node.equation.outvars))
+        node.name = ""
+        return True
+
+    def rewire(self, node: Node, equation: Any) -> None:
+        """As `rewrite`, for an equation with other operands. What only the old one needed dies."""
+        for freed in self.freed_by([node], equation.invars):
             self._changed.add(id(freed.parent))
             freed.is_dead = freed is not node
-            for value in freed.inputs:
-                if isinstance(value, Var):
-                    self._users[value].remove(freed)
-        self.rewrite(node, equation.replace(outvars=node.equation.outvars))
-        node.name = ""
+            self._unlink(freed)
+        self.rewrite(node, equation)
         self._link(node)
-        return True
 
     def rewrite(self, node: Node, equation: Any) -> None:
         """Puts an equation with the same results in a node's place."""

@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 
 from jax_cudnn_ops.core.custom_call import Attributes
 from jax_cudnn_ops.core.problem import Problem, Windowed, lift
@@ -13,6 +14,11 @@ _WIDEST_ACCESS = 16
 def widest_lanes(contiguous: int, *dtypes: str) -> int:
     """How many of `contiguous` neighbouring elements one aligned access can move."""
     return math.gcd(contiguous, _WIDEST_ACCESS // max(jnp.dtype(d).itemsize for d in dtypes))
+
+
+def bits_of(number: float) -> int:
+    """A double as a kernel's constant."""
+    return int(np.float64(number + 0.0).view("int64"))  # The sum turns -0 into 0.
 
 
 def index_type(problem: Problem, reach: int = 0) -> str:

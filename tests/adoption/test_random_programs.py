@@ -1,5 +1,7 @@
 """Random blocks give the same values and gradients with and without `optimize`."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -29,7 +31,9 @@ def check(program, evaluate):
     optimized, arguments = jco.optimize(program.function), (program.cotangent, *program.arrays)
     patterns = "; ".join(fused(optimized, *program.arrays))
     assert [word for word in program.fused if word not in patterns] == [], patterns
-    assert [word for word in program.unfused if word in patterns] == [], patterns
+    assert [
+        word for word in program.unfused if re.search(rf"\b{re.escape(word)}", patterns)
+    ] == [], patterns
 
     actual = evaluate(with_gradients(optimized), *arguments)
     exact = in_float64_on_cpu(with_gradients(program.function), *arguments)
@@ -49,7 +53,7 @@ def check(program, evaluate):
 def test_a_random_program_on_our_handlers(seed):
     rng = np.random.default_rng([20, seed])
     program = random_program(rng, pick(rng, *FLOATS))
-    while not {"norm", "padding"} & set(program.fused):
+    while not {"norm", "padding", "residual"} & set(program.fused):
         program = random_program(rng, pick(rng, *FLOATS))
     with at_random(rng):
         check(program, on_handlers)

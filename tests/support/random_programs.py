@@ -170,13 +170,18 @@ class Program:
 def random_layers(rng, axis, is_exact):
     layers, fused, unfused = [], [], []
     if convolves := rng.integers(4) > 0:
-        geometry = pick(rng, 2, 3, 3), pick(rng, 1, 1, 1, 2), "SAME", pick(rng, 1, 1, 1, 2)
+        geometry = pick(rng, 2, 3, 3), pick(rng, 1, 1, 1, 2), "SAME", pick(rng, 1, 1, 1, 2, 8)
         before = pick(rng, None, "padding", "upsampling")
+        if rng.integers(2):  # The input is exact, so it stays on its side of a kink.
+            first, name = pick(rng, *KINKED)
+            layers.append(lambda x, *_: first(x))
+            is_taken = name and before is None
+            fused += [f"{name} + convolution"] * bool(is_taken)
         if before == "padding":
             mode = pick(rng, "wrap", "reflect", "edge", "symmetric", "constant")
             layers.append(functools.partial(padded, mode, pick(rng, (2, 2), (2, 0), (1, 2))))
             geometry = (*geometry[:2], "VALID", geometry[3])
-            (fused if mode in ("wrap", "reflect", "edge") else unfused).append("padding")
+            (unfused if mode == "symmetric" else fused).append("padding")
         elif before == "upsampling":
             how = pick(rng, "repeat", "nearest", "linear", "tile", "cubic")
             layers.append(functools.partial(upsampled, how, pick(rng, 2, 2, 3)))

@@ -1,6 +1,11 @@
 // A convolution with few channels a group, or going BACKWARD its input gradient, without tensor
 // cores. Both are gathers. ACROSS neighbouring threads take different channels of one tile, and
 // ALONG such runs take neighbouring tiles, which share their margins and weights in the L1 cache.
+//
+// With an ACTIVATION, even none, it gives ACTIVATION(sum + BIAS + RESIDUAL), or else the DERIVATIVE
+// at sum + BIAS times the RESIDUAL.
+#include "kernels/common/activations.cuh"
+#include "kernels/convolution/addends.cuh"
 #include "kernels/convolution/direct_tiles.cuh"
 
 constexpr int kMemberChannels = BACKWARD ? CHANNELS : FEATURES;
@@ -89,6 +94,33 @@ struct Tile {
     }
   }
 
+#ifdef ACTIVATION
+  void ApplyEpilogue(const Element* __restrict__ bias, const Element* __restrict__ residual) {
+    const int channel = group * kMemberChannels + member_channel;
+    const Number slope = __longlong_as_double(SLOPE_BITS);
+    constexpr int kAccess = Gcd(kWidestAccess, kOutputLanes);
+    Number biases[kOutputLanes] = {};
+    UNROLLED for (int lane = 0; lane < kOutputLanes * BIAS; lane += kAccess)
+      Packed<kAccess>::Load(bias + channel + lane, true, biases + lane);
+    UNROLLED for (int row = 0; row < Depth::tile * Height::tile; ++row) {
+      const int td = row / Height::tile, th = row % Height::tile;
+      MemberRow others = {};
+      if (RESIDUAL) {
+        others.Load(residual, place.sample, channel, place.d.Member(td), place.h.Member(th),
+                    place.w.Member(0));
+      }
+      UNROLLED for (int i = 0; i < Width::tile * kOutputLanes; ++i) {
+        const int t = i / kOutputLanes, lane = i % kOutputLanes;
+        Number& sum = sums[td][th](t, lane);
+        if (BIAS) sum += biases[lane];
+        if (RESIDUAL && !DERIVATIVE) sum += others(t, lane);
+        sum = DERIVATIVE ? Derive(ACTIVATION, slope, sum, others(t, lane))
+                         : Activate(ACTIVATION, slope, sum);
+      }
+    }
+  }
+#endif
+
   void Write(Element* __restrict__ result) {
     UNROLLED for (int td = 0; td < Depth::tile; ++td) {
       UNROLLED for (int th = 0; th < Height::tile; ++th) {
@@ -101,7 +133,7 @@ struct Tile {
 
 RESIDENT_KERNEL(RESIDENT)
 direct(const Element* __restrict__ source, const Element* __restrict__ filter,
-       Element* __restrict__ result) {
+       ADDENDS Element* __restrict__ result) {
   ForEach(Index(CeilDiv(kTiles, ALONG) * ALONG * kUnits), [&](Index thread) {
     const int across = Take(thread, ACROSS), along = Take(thread, ALONG);
     Index unit = Take(thread, kUnits / ACROSS) * ACROSS + across;
@@ -110,6 +142,9 @@ direct(const Element* __restrict__ source, const Element* __restrict__ filter,
     const int member_channel = Take(unit, kMemberChannels / kMemberLanes) * kMemberLanes;
     Tile tile{Place(index), int(unit) * kGroupLanes, member_channel};
     tile.Add(source, filter);
+#ifdef ACTIVATION
+    tile.ApplyEpilogue(bias, residual);
+#endif
     tile.Write(result);
   });
 }

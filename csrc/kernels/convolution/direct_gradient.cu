@@ -1,16 +1,27 @@
 // The kernel gradient of a direct convolution. A thread sums one chunk of taps over many tiles. A
 // block has ACROSS threads on different channels, times as many as fit on different tiles, and
 // `splits` blocks share the tiles. Each writes a partial filter, and a second kernel adds those.
-// Every sum has a fixed order, so the result is deterministic.
+// Every sum has a fixed order, so the result is deterministic. With BIAS it also sums the output
+// over its positions, which is the bias's gradient.
 #include "kernels/common/partial_sums.cuh"
 #include "kernels/convolution/direct_tiles.cuh"
+
+#if BIAS
+#define RESULTS Element *filter, Element *bias,
+constexpr bool kHasBias = true;
+#else
+#define RESULTS Element *filter,
+constexpr bool kHasBias = false;
+#endif
 
 constexpr int kChannelUnits = CHANNELS / kChannelLanes, kFeatureUnits = FEATURES / kFeatureLanes;
 constexpr int kUnits = GROUPS / kGroupLanes * kChannelUnits * kFeatureUnits;
 constexpr int kAlong = kThreadsPerBlock / ACROSS;
 constexpr int kChunkTaps = Depth::chunk * Height::chunk * Width::chunk;
-constexpr int kSums = kChunkTaps * kChannelLanes * kOutputLanes;
+constexpr int kFilterSums = kChunkTaps * kChannelLanes * kOutputLanes;
+constexpr int kSums = kFilterSums + kHasBias * kOutputLanes;
 constexpr Index kFilterSize = Index(GROUPS) * FEATURES * CHANNELS * kTaps;
+constexpr Index kPartialSize = kFilterSize + kHasBias * GROUPS * FEATURES;
 
 struct Unit {
   int feature, channel, group;
@@ -26,6 +37,8 @@ struct Chunk {
 
   explicit Chunk(Index index)
       : w(Take(index, Width::chunks)), h(Take(index, Height::chunks)), d(index) {}
+
+  bool IsFirst() const { return w + h + d == 0; }
 };
 
 inline void MultiplyAddIf(bool wanted, double a, double b, double& sum) {
@@ -73,6 +86,9 @@ inline void AddTile(const Element* __restrict__ image, const Element* __restrict
         if (kd == 0 && kh == 0) {
           outputs[td][th].Load(output, place.sample, unit.group * FEATURES + unit.feature,
                                place.d.Member(td), place.h.Member(th), place.w.Member(0));
+          UNROLLED for (int i = 0; i < kHasBias * Width::tile * kOutputLanes; ++i)
+            sums[kFilterSums + i % kOutputLanes] +=
+                outputs[td][th](i / kOutputLanes, i % kOutputLanes);
         }
         constexpr int kSumsARow = Width::chunk * kChannelLanes * kOutputLanes;
         AddRow(row, outputs[td][th], place.d.Member(td), place.h.Member(th), place.w,
@@ -84,18 +100,23 @@ inline void AddTile(const Element* __restrict__ image, const Element* __restrict
 
 inline void WriteSum(Number* partial, const Unit& unit, const Chunk& chunk, Index which,
                      Number sum) {
+  const int first_feature = unit.group * FEATURES + unit.feature;
+  if (kHasBias && which >= kFilterSums) {
+    if (chunk.IsFirst() && unit.channel == 0)
+      partial[kFilterSize + first_feature + which - kFilterSums] = sum;
+    return;
+  }
   const int lane = Take(which, kOutputLanes), channel = Take(which, kChannelLanes);
   const int w = chunk.w * Width::chunk + Take(which, Width::chunk);
   const int h = chunk.h * Height::chunk + Take(which, Height::chunk);
   const int d = chunk.d * Depth::chunk + which;
   if (w >= Width::window || h >= Height::window || d >= Depth::window) return;
-  const int feature = unit.group * FEATURES + unit.feature + lane;
-  partial[FilterIndex(feature, unit.channel + channel, d, h, w)] = sum;
+  partial[FilterIndex(first_feature + lane, unit.channel + channel, d, h, w)] = sum;
 }
 
 RESIDENT_KERNEL(RESIDENT)
-direct_gradient(const Element* __restrict__ image, const Element* __restrict__ output, Element*,
-                Number* __restrict__ partials, int64 splits, int64) {
+direct_gradient(const Element* __restrict__ image, const Element* __restrict__ output,
+                RESULTS Number* __restrict__ partials, int64 splits, int64) {
   Index block = blockIdx.x;
   const int first_unit = Take(block, CeilDiv(kUnits, ACROSS)) * ACROSS;
   const Chunk chunk(Take(block, Depth::chunks * Height::chunks * Width::chunks));
@@ -108,7 +129,7 @@ direct_gradient(const Element* __restrict__ image, const Element* __restrict__ o
     for (Index tile = Index(split) * kAlong + along; tile < kTiles;
          tile += Index(splits) * kAlong) {
       const Place place(tile);
-      if (Height::chunks > 1 && place.h.Misses(chunk.h)) continue;
+      if (Height::chunks > 1 && !(kHasBias && chunk.IsFirst()) && place.h.Misses(chunk.h)) continue;
       AddTile(image, output, place, unit, chunk, sums);
     }
   }
@@ -129,13 +150,20 @@ direct_gradient(const Element* __restrict__ image, const Element* __restrict__ o
       Number sum = 0;
 #pragma unroll 8
       for (int other = 0; other < kAlong; ++other) sum += shared[i][other * ACROSS + column];
-      WriteSum(partials + split * kFilterSize, Unit(first_unit + column), chunk, first + i, sum);
+      WriteSum(partials + split * kPartialSize, Unit(first_unit + column), chunk, first + i, sum);
     }
   }
 }
 
-KERNEL direct_gradient_finish(const Element*, const Element*, Element* filter,
-                              const Number* partials, int64 splits, int64 columns) {
-  AddPartials(partials, splits, kFilterSize, columns,
-              [&](int64 i, Number sum) { filter[i] = sum; });
+KERNEL direct_gradient_finish(const Element*, const Element*, RESULTS const Number* partials,
+                              int64 splits, int64 columns) {
+  AddPartials(partials, splits, kPartialSize, columns, [&](int64 i, Number sum) {
+#if BIAS
+    if (i >= kFilterSize) {
+      bias[i - kFilterSize] = sum;
+      return;
+    }
+#endif
+    filter[i] = sum;
+  });
 }

@@ -25,19 +25,24 @@ struct Convolution : Windows {
 
   Signature Gather() const { return {{backward ? y : x, w}, {backward ? x : y}}; }
 
+  Slice Bias() const { return {x.dtype, {widths[0], widths[2]}}; }
+
   // A kernel gradient: `partial` runs once for each partial sum, and a second stage adds those.
-  Launch SplitSum(const Attributes& attributes, Stage partial) const {
+  Launch SplitSum(const Attributes& attributes, Stage partial, bool has_bias = false) const {
     const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostBlocks);
     const int64_t splits = scalars[0], columns = scalars[1];
     Require(!backward, "a kernel gradient does not go BACKWARD");
     Require(kDefaultThreads % columns == 0, "the columns of a block must divide its threads");
-    const int64_t partials = Product({splits, w.elements});
+    Signature signature{{x, y}, {w}};
+    if (has_bias) signature.results.push_back(Bias());
+    const int64_t sums = w.elements + has_bias * Bias().elements,
+                  partials = Product({splits, sums});
     Require(partials <= kMostIndexed || attributes.Text("INDEX") == "int64",
             "the partial sums outgrow INDEX");
     partial.blocks = Product({partial.blocks, splits});
     partial.scalars = scalars;
-    return {{{x, y}, {w}},
-            {partial, {partial.function + "_finish", CeilDiv(w.elements, columns), scalars}},
+    return {signature,
+            {partial, {partial.function + "_finish", CeilDiv(sums, columns), scalars}},
             partials * std::max<int64_t>(w.element_bytes, 4)};
   }
 

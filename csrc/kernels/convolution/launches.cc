@@ -56,7 +56,7 @@ struct Banded : Convolution {
 
 }  // namespace
 
-Launch DirectLaunch(Constants& constants, const Attributes&) {
+Launch DirectLaunch(Constants& constants, const Attributes& attributes) {
   const Direct direct(constants);
   const int64_t along = constants.Number("ALONG", 1, kDefaultThreads);
   const int64_t units = direct.Units(0) * direct.Units(direct.backward ? 1 : 2);
@@ -64,7 +64,16 @@ Launch DirectLaunch(Constants& constants, const Attributes&) {
   Integers tiles{direct.batch};
   for (size_t i = 0; i < 3; ++i) tiles.push_back(direct.Layout(i).tiles);
   const int64_t threads = Product({CeilDiv(Product(tiles), along), along, units});
-  return {direct.Gather(), {{"direct", BlocksFor(threads)}}};
+  Signature signature = direct.Gather();
+  if (attributes.Has("ACTIVATION")) {
+    Require(!direct.backward, "an input gradient has no epilogue");
+    constants.Activation();
+    if (constants.Flag("BIAS")) signature.operands.push_back(direct.Bias());
+    const bool has_residual = constants.Flag("RESIDUAL");
+    if (has_residual) signature.operands.push_back(direct.y);
+    Require(!constants.Flag("DERIVATIVE") || has_residual, "a DERIVATIVE needs a RESIDUAL");
+  }
+  return {signature, {{"direct", BlocksFor(threads)}}};
 }
 
 Launch DirectGradientLaunch(Constants& constants, const Attributes& attributes) {
@@ -72,7 +81,7 @@ Launch DirectGradientLaunch(Constants& constants, const Attributes& attributes) 
   Require(direct.across <= kDefaultThreads, "ACROSS must fit a block");
   int64_t blocks = CeilDiv(direct.Units(0) * direct.Units(1) * direct.Units(2), direct.across);
   for (size_t i = 0; i < 3; ++i) blocks *= CeilDiv(direct.window[i], direct.chunk[i]);
-  return direct.SplitSum(attributes, {"direct_gradient", blocks});
+  return direct.SplitSum(attributes, {"direct_gradient", blocks}, constants.Flag("BIAS"));
 }
 
 Launch BandedLaunch(Constants& constants, const Attributes&) {

@@ -8,8 +8,7 @@
 
 constexpr int Window(int axis) { return Pick(axis, WINDOW); }
 
-#include "kernels/common/activations.cuh"
-#include "kernels/common/packed.cuh"
+#include "kernels/convolution/addends.cuh"
 #include "kernels/convolution/tensor_core_tiles.cuh"
 
 constexpr int kSourceChannels = BACKWARD ? FEATURES : CHANNELS;
@@ -36,16 +35,6 @@ constexpr int ResultChannel(int tile, int column) {
   return (tile / kTilesAStore * 4 + column / 2) * 2 * kTilesAStore + tile % kTilesAStore * 2 +
          column % 2;
 }
-
-#if BIAS && RESIDUAL
-#define ADDENDS const Element* __restrict__ bias, const Element* __restrict__ residual,
-#elif BIAS
-#define ADDENDS const Element* __restrict__ bias,
-#elif RESIDUAL
-#define ADDENDS const Element* __restrict__ residual,
-#else
-#define ADDENDS
-#endif
 
 // Words lie by unit, tap, step, load, lane, tile of the load, and vector of the step.
 KERNEL tensor_core_pack(const Element*, const Element* __restrict__ filter, ADDENDS Element*,
@@ -153,12 +142,6 @@ inline void Write(const Tile& tile, int group, int first_channel, const Sums& su
 RESIDENT_KERNEL(RESIDENT)
 tensor_core(const Element* __restrict__ source, const Element*,
             ADDENDS Element* __restrict__ result, const char* __restrict__ packed, int64 splits) {
-#if !BIAS
-  const Element* const bias = nullptr;
-#endif
-#if !RESIDUAL
-  const Element* const residual = nullptr;
-#endif
   const int unit = blockIdx.x % kUnits, split = blockIdx.x / kUnits, group = unit / kResultBlocks;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   char* const filter = DynamicSharedMemory();
@@ -192,7 +175,8 @@ tensor_core(const Element* __restrict__ source, const Element*,
     Sums sums = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const char* halo = pipeline.Begin(item * kChunks + chunk);
+      char* halo = pipeline.Begin(item * kChunks + chunk);
+      ActivateHalo<VECTORS, kPitch>(halo);
       const char* weights = filter + chunk * kSteps * RESULT_TILES * 256 + lane * 8 * kTilesALoad;
       if (warp * kFragments * 16 < kBases) AddChunk(tile, halo, bases, weights, sums);
     }

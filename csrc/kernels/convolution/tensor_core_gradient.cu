@@ -222,7 +222,8 @@ tensor_core_gradient(const Element* __restrict__ image, const Element* __restric
   BiasSums bias_sums;
 #pragma unroll 1
   for (Index job = 0; job < jobs; ++job) {
-    const char* buffer = pipeline.Begin(job);
+    char* buffer = pipeline.Begin(job);
+    ActivateHalo<kBlockChannels / kVectorElements, kImagePitch>(buffer);
     if (share.chunk < kChunks) AddTile(tile_of(job), buffer, share, sharer, sums);
     if (BIAS) bias_sums.AddTile(buffer + kImageBytes);
   }

@@ -17,6 +17,8 @@ struct TensorCore : Convolution {
         stages(constants.Number("STAGES", 1, 4)),
         splits(BoundedList(attributes, "scalars", 1, 1, kMostBlocks)[0]) {
     constants.Number("RESIDENT", 1, 32);
+    constants.Number("INPUT_ACTIVATION", 0, kLastActivation);
+    constants.Number("INPUT_SLOPE_BITS", 0, UINT32_MAX);
     Require(x.dtype.find("float") != std::string::npos && x.element_bytes <= 4,
             "tensor cores take 16-bit floats and f32");
     Require(!backward || Product(stride) <= kMostPhases, "the stride has too many phases");
@@ -98,7 +100,7 @@ Launch TensorCoreGradientLaunch(Constants& constants, const Attributes& attribut
                                  CeilDiv(of.widths[1], 16 * channel_tiles),
                                  CeilDiv(of.widths[2], 16 * feature_tiles)});
   Signature signature{{of.x, of.y}, {of.w}};
-  if (of.bias) signature.results.emplace_back(of.x.dtype, Integers{of.widths[0], of.widths[2]});
+  if (of.bias) signature.results.push_back(of.Bias());
   return {signature,
           {{"tensor_core_gradient", Product({units, of.splits}), {of.splits}, layout.shared_bytes},
            {"tensor_core_gradient_finish", Product({units, layout.partials}) / 32, {of.splits}}},

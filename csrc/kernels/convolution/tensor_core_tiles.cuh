@@ -5,6 +5,8 @@
 // window].
 #pragma once
 
+#include "kernels/common/activations.cuh"
+#include "kernels/common/packed.cuh"
 #include "kernels/convolution/tensor_core_layout.h"
 
 using Index = INDEX;
@@ -244,6 +246,25 @@ inline void RoundForTensorCores(uint32 (&words)[4]) {
     words[i] = RoundToTf32(words[i]);
 }
 
+// Applies INPUT_ACTIVATION in place, to kVectors at each slot of a halo that has arrived.
+template <int kVectors, int kPitch>
+void ActivateHalo(char* halo) {
+  if constexpr (INPUT_ACTIVATION != kNone) {
+    constexpr int kSlots = kHaloPlanes * Height::extent * kRowSlots;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < kSlots * kVectors; i += kThreadsPerBlock) {
+      // Neighbouring slots lie in different banks.
+      auto* vector = reinterpret_cast<Element*>(halo + i % kSlots * kPitch + i / kSlots * 16);
+      float values[kVectorElements];
+      Packed<kVectorElements>::Load(vector, true, values);
+      UNROLLED for (int e = 0; e < kVectorElements; ++e)
+        values[e] = Activate(INPUT_ACTIVATION, __uint_as_float(INPUT_SLOPE_BITS), values[e]);
+      Packed<kVectorElements>::Store(vector, true, values);
+    }
+    __syncthreads();
+  }
+}
+
 // Runs fetch(job, buffer) up to STAGES - 1 jobs ahead. Begin(job) gives the buffer once it is full.
 template <int kStageBytes, typename Fetch>
 struct Pipeline {
@@ -258,7 +279,7 @@ struct Pipeline {
     CommitCopies();
   }
 
-  const char* Begin(Index job) const {
+  char* Begin(Index job) const {
     if (STAGES == 1) {
       __syncthreads();
       Start(job);

@@ -1,5 +1,4 @@
 #include <bit>
-#include <limits>
 
 #include "jit/constants.h"
 #include "jit/launch.h"
@@ -32,22 +31,11 @@ struct Types {
   int64_t lanes;
 };
 
-// A double, as its bits.
-void ReadReal(Constants& constants, const std::string& name) {
-  constants.Number(name, std::numeric_limits<int64_t>::min() + 1,
-                   std::numeric_limits<int64_t>::max());
-}
-
-void ReadActivation(Constants& constants) {
-  constants.Number("ACTIVATION", 0, kLastActivation);
-  ReadReal(constants, "SLOPE_BITS");
-}
-
 }  // namespace
 
 Launch ChannelSumsLaunch(Constants& constants, const Attributes& attributes) {
   const Types types(constants);
-  ReadActivation(constants);
+  constants.Activation();
   Integers scalars = BoundedList(attributes, "scalars", 4, 1, kMostInteger);
   const int64_t samples = scalars[0], outer = scalars[1], length = scalars[2], parts = scalars[3];
   Require(constants.Number("OVER_SAMPLES", 0, 1) || samples == 1,
@@ -79,8 +67,8 @@ Launch ChannelSumsLaunch(Constants& constants, const Attributes& attributes) {
 
 Launch RowNormLaunch(Constants& constants, const Attributes& attributes) {
   const Types types(constants);
-  ReadActivation(constants);
-  ReadReal(constants, "EPS_BITS");
+  constants.Activation();
+  constants.Real("EPS_BITS");
   constants.Number("CENTERED", 0, 1);
   const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostInteger);
   const int64_t rows = scalars[0], blocks = scalars[1];

@@ -23,6 +23,11 @@ class Activation(NamedTuple):
     last: Node
 
 
+def plain_name(function: str | None) -> str | None:
+    """Without what says how its derivative is taken at zero."""
+    return function and function.removeprefix("jax_").removeprefix("maximum_")
+
+
 def _custom_formula(node: Node) -> Formula:
     """A function with a JVP rule, as its value and its tangent. A name would be no proof."""
     equation, params = node.equation, node.params
@@ -85,6 +90,30 @@ def _slopes(formula: Formula) -> Iterator[float]:
             yield slope
 
 
+def _named(formula: Formula, dtype: Any) -> tuple[str, float] | None:
+    """The activation that has this formula, and its slope."""
+    candidates = [(function, 0.0) for function in _WITHOUT_SLOPE]
+    candidates += [
+        (f, slope) for slope in _slopes(formula) for f in ("leaky_relu", "jax_leaky_relu")
+    ]
+    return next((each for each in candidates if formula == _formula_of(*each, dtype)), None)
+
+
+def activation_behind(graph: Graph, y: Value) -> tuple[Value, Activation] | None:
+    """The value of which `y` is an activation. That may have other users."""
+    last, reached = graph.producer(y, *POINTWISE), [y]
+    for value in reached:
+        node = graph.producer(value, *POINTWISE)
+        for z in node.inputs if node and len(reached) <= _MOST_OPERATIONS else ():
+            if z.aval.shape == y.aval.shape and all(z is not other for other in reached):
+                reached.append(z)
+    for z in reversed(reached[1:]):  # The longest formula first.
+        formula = z.aval == y.aval and _formula(graph, y, {z: "x"})
+        if last and formula and (named := _named(formula, z.aval.dtype)):
+            return z, Activation(*named, last)
+    return None
+
+
 def activation_of(graph: Graph, z: Value) -> Activation | None:
     """The activation that is all that is done with `z`."""
     known: dict[Value, Formula] = {z: "x"}
@@ -96,13 +125,7 @@ def activation_of(graph: Graph, z: Value) -> Activation | None:
                 reached.append(node.output)
                 found.append(node)
     for node in sorted(found, key=lambda node: -node.position):
-        formula, slopes = known[node.output], list(_slopes(known[node.output]))
-        candidates = [(function, 0.0) for function in _WITHOUT_SLOPE]
-        candidates += [(f, slope) for slope in slopes for f in ("leaky_relu", "jax_leaky_relu")]
-        for function, slope in candidates:
-            is_it = (
-                formula == _formula_of(function, slope, z.aval.dtype) and node.output.aval == z.aval
-            )
-            if is_it and not graph.users(z, graph.freed_by([node], [z])):
-                return Activation(function, slope, node)
+        named = node.output.aval == z.aval and _named(known[node.output], z.aval.dtype)
+        if named and not graph.users(z, graph.freed_by([node], [z])):
+            return Activation(*named, node)
     return None

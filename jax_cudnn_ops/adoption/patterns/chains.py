@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.adoption.graph import Graph, Node, Value
-from jax_cudnn_ops.adoption.patterns.activations import activation_of
+from jax_cudnn_ops.adoption.patterns.activations import activation_of, plain_name
 from jax_cudnn_ops.adoption.patterns.views import (
     Broadcast,
     broadcast_from,
@@ -76,10 +76,7 @@ class Ending(NamedTuple):
 
     @property
     def words(self) -> list[str | None]:
-        activation = self.activation and self.activation.removeprefix("jax_").removeprefix(
-            "maximum_"
-        )
-        return ["residual" if self.residual else None, activation]
+        return ["residual" if self.residual else None, plain_name(self.activation)]
 
 
 def ending_of(graph: Graph, last: Node) -> Ending:

@@ -1,4 +1,4 @@
-"""A convolution with the padding before it, and the scale, bias, residual and activation after."""
+"""A convolution: an activation and padding before it; a scale, addends and an activation after."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,17 +12,18 @@ from jax import lax
 from jax_cudnn_ops.adoption.adopted import adopting
 from jax_cudnn_ops.adoption.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.adoption.graph import Graph, Node, Value
+from jax_cudnn_ops.adoption.patterns.activations import activation_behind, plain_name
 from jax_cudnn_ops.adoption.patterns.chains import Link, composed, ending_of, follow
 from jax_cudnn_ops.adoption.patterns.padding import Padding, padding_of
-from jax_cudnn_ops.adoption.patterns.views import is_float, spans_of
+from jax_cudnn_ops.adoption.patterns.views import before_batching, is_float, spans_of
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import Sizes, summed_as
-from jax_cudnn_ops.ops.convolution import tensor_core
+from jax_cudnn_ops.ops.convolution import direct, tensor_core
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
 from jax_cudnn_ops.ops.convolution.rules import convolve
 
-_LEFT = "only the tensor-core kernel would fuse more than XLA does, and this layer does not suit it"
+_LEFT = "only our own kernels would fuse more than XLA does, and this layer does not suit them"
 
 
 class _Layer(NamedTuple):
@@ -88,15 +89,22 @@ def _read(node: Node, padding: Padding | None) -> Equation | None:
 
 
 def _convolution(
-    layer: _Layer, equation: Equation, padded: Any, x: jax.Array, w: jax.Array, *operands: jax.Array
+    layer: _Layer,
+    equation: Equation,
+    shape: Sizes,
+    padded: Any,
+    x: jax.Array,
+    w: jax.Array,
+    *operands: jax.Array,
 ) -> jax.Array:
     problem, result = equation.problem, equation.conversions[2]
+    x = x.reshape(shape)
     x = lax.slice(x, *zip(*padded[0])).reshape(padded[1]) if padded else x
     w, bias = layer.folded(w, operands[: len(layer.operations)])
     addends = [bias] * problem.bias
     if problem.residual:
-        shape = dict(sorted(zip(result.spec, problem.output_tensor.shape))).values()
-        addends.append(result.into_role(operands[-1].reshape(*shape), problem.groups))
+        sizes = dict(sorted(zip(result.spec, problem.output_tensor.shape))).values()
+        addends.append(result.into_role(operands[-1].reshape(*sizes), problem.groups))
     y = equation.evaluate(lambda *pair: convolve(problem, current_options(), *pair, *addends), x, w)
     return y.reshape(layer.shape)
 
@@ -116,10 +124,27 @@ def _scaled_convolution(
 
 def _is_gain(equation: Equation) -> bool:
     problem, options = equation.problem, current_options()
+    if problem.has_epilogue and direct.leads(problem, options):
+        return True
     is_beyond_xla = problem.padding_mode or problem.activation not in (None, "relu")
-    if is_beyond_xla or problem.residual:
+    if is_beyond_xla or problem.residual or problem.input_activation:
         return tensor_core.competes(problem, options)
     return problem.has_epilogue and tensor_core.leads(problem, options)
+
+
+def _with_input_activation(
+    graph: Graph, equation: Equation, last: Node, x: Value, *others: Value
+) -> tuple[Equation, Value]:
+    """Takes in an activation that nothing else needs, where the kernel that fuses it competes."""
+    competes = tensor_core.competes(equation.problem, current_options())
+    if found := competes and activation_behind(graph, before_batching(graph, x)):
+        z, (function, slope, node) = found
+        # A sigmoid would not keep the padding's zeros.
+        is_possible = function != "sigmoid" and z.aval.dtype == x.aval.dtype
+        if is_possible and node in graph.freed_by([last], [z, *others]):
+            problem = replace(equation.problem, input_activation=function, input_slope=slope)
+            return replace(equation, problem=problem), z
+    return equation, x
 
 
 def _fuse(graph: Graph, node: Node) -> Fusion | None:
@@ -144,10 +169,13 @@ def _fuse(graph: Graph, node: Node) -> Fusion | None:
             activation=ending.activation,
             slope=ending.slope,
         )
-        if _is_gain(equation := replace(equation, problem=problem)):
-            static = layer, equation, padding and (padding.kept, padding.shape)
-            inputs = padding.source if padding else x, w, *operands, *ending.residual
-            is_done = graph.replace(ending.last, _convolution, static, *inputs)
+        image, others = padding.source if padding else x, (w, *operands, *ending.residual)
+        equation = replace(equation, problem=problem)
+        equation, source = _with_input_activation(graph, equation, ending.last, image, *others)
+        if _is_gain(equation):
+            static = layer, equation, image.aval.shape, padding and (padding.kept, padding.shape)
+            is_done = graph.replace(ending.last, _convolution, static, source, *others)
+            whole.insert(0, plain_name(equation.problem.input_activation))
             return fusion(whole, node, x, None if is_done else OTHER_TYPE)
     if layer.scales:
         is_done = graph.replace(last, _scaled_convolution, [layer], x, w, *operands)

@@ -1,13 +1,15 @@
-"""Recognises circular, reflected and replicated padding, by where each element comes from."""
+"""Recognises padding: zeros, and the other modes by where each element comes from."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from jax_cudnn_ops.adoption.fusions import Fusion, fusion
 from jax_cudnn_ops.adoption.graph import Graph, Value
 from jax_cudnn_ops.adoption.patterns.upsampling import repetition
-from jax_cudnn_ops.adoption.patterns.views import before_batching
+from jax_cudnn_ops.adoption.patterns.views import before_batching, is_float
 from jax_cudnn_ops.core.problem import Sizes
 
 _NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
@@ -99,3 +101,20 @@ def padding_of(graph: Graph, value: Value) -> Padding | None:
             is_apart = not merged or not any(pads[merged])
             return Padding(source, kept, shape, pads[merged:], mode) if is_apart else None
     return None
+
+
+def fold_zeros(graph: Graph) -> Iterator[Fusion]:
+    """Makes a padding with zeros the convolution's own. XLA does so too, but not for our calls."""
+    for node in graph.named("conv_general_dilated"):
+        pad, params = graph.producer(node.inputs[0], "pad"), node.params
+        if not (pad and is_float(pad.inputs[0]) and graph.constant(pad.inputs[1]) == 0):
+            continue
+        edges = pad.params["padding_config"]
+        batch, channel, *spatial = (edges[axis] for axis in params["dimension_numbers"].lhs_spec)
+        is_plain = all(min(low, high) >= 0 == between for low, high, between in spatial)
+        if is_plain and not any((*batch, *channel)) and set(params["lhs_dilation"]) <= {1}:
+            pads = zip(params["padding"], spatial)
+            padding = tuple((low + more[0], high + more[1]) for (low, high), more in pads)
+            inputs, params = [pad.inputs[0], node.inputs[1]], params | {"padding": padding}
+            graph.rewire(node, node.equation.replace(invars=inputs, params=params))
+            yield fusion(["zero padding", "convolution"], node, inputs[0])

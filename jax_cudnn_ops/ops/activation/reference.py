@@ -1,5 +1,6 @@
 """The activations and their derivatives, by formula."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -29,6 +30,14 @@ CUDNN_ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 def activate(function: str | None, x: jax.Array, *, slope: float = 0) -> jax.Array:
     return x if function is None else _FORMULAS[function](x, slope)
+
+
+def derive(
+    function: str | None, x: jax.Array, direction: jax.Array, *, slope: float = 0
+) -> jax.Array:
+    """The derivative at `x`, times `direction`, in the type of sums."""
+    formula = functools.partial(activate, function, slope=slope)
+    return jax.jvp(formula, (widened(x),), (widened(direction),))[1]
 
 
 def activation_number(function: str | None) -> int:

@@ -45,7 +45,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             "the banded kernel gradient would read past the last window": problem.kind
             == "kernel_gradient"
             and min(problem.overhang, default=0) < 0,
-            "the banded kernel has no epilogue": problem.has_epilogue,
+            "the banded kernel fuses nothing": problem.is_fused,
             "the banded kernel pads only with zeros": problem.padding_mode is not None,
             "the banded kernel takes a filter under 2^22 elements": problem.filter_tensor.size
             >= _MOST_FILTER_ELEMENTS,
@@ -107,7 +107,7 @@ ROUTE = Route(
     naming=("BANDS", "BLOCKS"),
     excels=lambda problem: _suits(problem) and math.prod(problem.window) >= _BEST_FROM_TAPS,
     least_us=_least_us,
-    gains_from=("padded", "unfused", "as_forward", "other_layout"),
+    gains_from=("activated_first", "padded", "unfused", "as_forward", "other_layout"),
     postprocess=nan_repair,
     first_release_number=2,
 )

@@ -14,7 +14,12 @@ def check(
     problem: Convolution, options: Options, plan: extension.Plan, allocate: Callable[[int], Any]
 ) -> str | None:
     is_beyond_cudnn = problem.activation not in (None, *CUDNN_ACTIVATIONS) or problem.padding_mode
-    if is_beyond_cudnn or len(problem.results) > 1:
+    if (
+        is_beyond_cudnn
+        or problem.is_derivative
+        or problem.input_activation
+        or len(problem.results) > 1
+    ):
         return None  # Only our own kernel runs these, and that is the same on every stack.
     description = {
         **cudnn.ROUTE.describe(problem, options, {}).attributes,

@@ -34,7 +34,9 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             and not (problem.kind == "forward" and problem.channels_last),
             "cuDNN pads only with zeros": problem.padding_mode is not None,
             "cuDNN has no such epilogue": problem.activation not in (None, *CUDNN_ACTIVATIONS)
+            or problem.is_derivative
             or len(problem.results) > 1,
+            "cuDNN takes no activation of the image": problem.input_activation is not None,
             "cuDNN wants the filter's features first": problem.features_last,
             "cuDNN takes no padding that is negative or as wide as the window": not all(
                 0 <= pad < span for pad, span in pads

@@ -6,21 +6,30 @@ A candidate is a tiling, and for a kernel gradient also the number of partial su
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.core.gpu import Gpu, hardware_of
+from jax_cudnn_ops.core.kernels import bits_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
+from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.convolution.direct_costs import promising_tilings
 from jax_cudnn_ops.ops.convolution.direct_tilings import MOST_PHASES, Geometry, Tiling
-from jax_cudnn_ops.ops.convolution.kernels import THREADS_A_BLOCK, convolution_constants, split_sum
+from jax_cudnn_ops.ops.convolution.kernels import (
+    FEWEST_LEADING_BYTES,
+    THREADS_A_BLOCK,
+    convolution_constants,
+    split_sum,
+)
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 _NARROW = 4
 _WIDEST_SUMMED = 32
 _WIDEST = 128
+_FREE_PRODUCTS = 9  # For each element of the result.
 _MOST_IDLE_TILES = 64
 _MOST_FILTER_ELEMENTS = 2**22
 _TILINGS_TIMED = {"heuristic": 2, "autotune": 5, "exhaustive": 16}
@@ -50,7 +59,8 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             "the direct kernel takes 1 to 3 spatial axes": not 1 <= problem.rank <= 3,
             f"no direct kernel for {problem.dtype}": problem.dtype not in FLOATS,
             "the direct kernel takes few channels a group": not suits(problem),
-            "the direct kernel has no epilogue": problem.has_epilogue,
+            "the direct kernel takes no activation of the image": problem.input_activation
+            is not None,
             "the direct kernel pads only with zeros": problem.padding_mode is not None,
             "the direct kernel wants features last where channels are": problem.channels_last
             != problem.features_last,
@@ -64,9 +74,40 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
     )
 
 
+def leads(problem: Convolution, options: Options) -> bool:
+    """Whether it is expected to win a grouped layer that is large enough to matter."""
+    if problem.is_symbolic or options.route != "auto" or problem.nbytes < FEWEST_LEADING_BYTES:
+        return False
+    stored = replace(problem.bare, features_last=problem.channels_last)
+    return problem.groups > 1 and _excels(problem) and _refusal(stored, options) is None
+
+
+def recomputes_freely(problem: Convolution, options: Options) -> bool:
+    """Whether convolving again takes no longer than reading a stored result."""
+    return (
+        leads(problem, options) and problem.products <= _FREE_PRODUCTS * problem.output_tensor.size
+    )
+
+
+def _epilogue(problem: Convolution) -> Attributes:
+    if not problem.has_epilogue:
+        return {}
+    if problem.kind == "kernel_gradient":
+        return {"BIAS": 1}
+    return {
+        "BIAS": int(problem.bias),
+        "RESIDUAL": int(problem.residual),
+        "DERIVATIVE": int(problem.is_derivative),
+        "ACTIVATION": activation_number(problem.activation),
+        "SLOPE_BITS": bits_of(problem.slope),
+    }
+
+
 def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
     kernel = "direct_gradient" if problem.kind == "kernel_gradient" else "direct"
-    return Call("kernel", {"kernel": kernel, **convolution_constants(problem)})
+    return Call(
+        "kernel", {"kernel": kernel, **convolution_constants(problem), **_epilogue(problem)}
+    )
 
 
 def _settings(
@@ -117,6 +158,13 @@ ROUTE = Route(
     naming=("TILE", "CHUNK", "LANES"),
     excels=_excels,
     least_us=_least_us,
-    gains_from=("padded", "unfused", "in_floats", "features_last", "other_layout"),
+    gains_from=(
+        "activated_first",
+        "padded",
+        "unfused",
+        "in_floats",
+        "features_last",
+        "other_layout",
+    ),
     first_release_number=2,
 )

@@ -45,7 +45,16 @@ EXAMPLES = (
     replace(_TRAINED[0], bias=True, residual=True, activation="relu"),
     replace(_TRAINED[3], bias=True, activation="gelu", padding_mode="reflect"),
     replace(_TRAINED[3], kind="input_gradient", padding_mode="circular"),
-    replace(_TRAINED[3], kind="kernel_gradient", bias=True, padding_mode="replicate"),
+    replace(
+        _TRAINED[3],
+        kind="kernel_gradient",
+        bias=True,
+        padding_mode="replicate",
+        input_activation="relu",
+    ),
+    replace(_TRAINED[4], residual=True, input_activation="elu"),
+    replace(_TRAINED[4], kind="kernel_gradient", bias=True),
+    replace(_TRAINED[6], bias=True, residual=True, activation="silu", is_derivative=True),
     _layer("float32", (64, 64, 1), (30,), 3, precision="highest", low=(2,), channels_last=False),
     _layer("int8", (32, 32, 1), (8, 8), 3, result_dtype="int32"),
 )

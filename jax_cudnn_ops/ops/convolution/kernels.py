@@ -10,6 +10,7 @@ from jax_cudnn_ops.core.kernels import index_type, window_constants
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 THREADS_A_BLOCK = extension.DEFAULT_THREADS
+FEWEST_LEADING_BYTES = 2**22  # In a smaller layer, no kernel wins by enough to notice.
 _FINISH_COLUMNS = 8
 
 
@@ -33,7 +34,9 @@ def convolution_constants(problem: Convolution) -> Attributes:
 
 def split_sum(problem: Convolution, splits: int, workspace_limit: int) -> Attributes:
     """The settings that split a kernel gradient into up to `splits` partial sums."""
-    partial_bytes = problem.filter_tensor.size * max(jnp.dtype(problem.dtype).itemsize, 4)
+    partial_bytes = sum(tensor.size for tensor in problem.results) * max(
+        jnp.dtype(problem.dtype).itemsize, 4
+    )
     splits = max(min(splits, workspace_limit // partial_bytes), 1)
     columns = _FINISH_COLUMNS if splits > 32 else 32 if splits > 4 else THREADS_A_BLOCK
     return {"scalars": [splits, columns], "workspace": splits * partial_bytes}

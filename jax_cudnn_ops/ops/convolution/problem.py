@@ -25,7 +25,14 @@ class Convolution(Windowed):
         "input_gradient": (2, 1, 0),
         "kernel_gradient": (0, 2, 1),
     }
-    LATER_FIELDS = ("features_last", "slope", "padding_mode")
+    LATER_FIELDS = (
+        "features_last",
+        "slope",
+        "padding_mode",
+        "is_derivative",
+        "input_activation",
+        "input_slope",
+    )
 
     features: int
     groups: int
@@ -37,6 +44,11 @@ class Convolution(Windowed):
     residual: bool = False
     activation: str | None = None
     slope: float = 0.0  # Of a leaky ReLU.
+    # The result is the activation's derivative at convolution + bias, times the residual.
+    is_derivative: bool = False
+    # The image passes through this first. It keeps zero, so it may as well follow the padding.
+    input_activation: str | None = None
+    input_slope: float = 0.0
     padding_mode: str | None = None  # None for zeros.
     # The filter lies in memory as window, channels, features: Flax's order, not cuDNN's.
     features_last: bool = False
@@ -101,8 +113,22 @@ class Convolution(Windowed):
         return self.bias or self.residual or self.activation is not None
 
     @property
+    def is_fused(self) -> bool:
+        return self.has_epilogue or self.input_activation is not None
+
+    @property
+    def without_epilogue(self) -> "Convolution":
+        return dataclasses.replace(
+            self, bias=False, residual=False, activation=None, slope=0.0, is_derivative=False
+        )
+
+    @property
+    def without_input_activation(self) -> "Convolution":
+        return dataclasses.replace(self, input_activation=None, input_slope=0.0)
+
+    @property
     def bare(self) -> "Convolution":
-        return dataclasses.replace(self, bias=False, residual=False, activation=None, slope=0.0)
+        return self.without_epilogue.without_input_activation
 
     @property
     def live_outputs(self) -> tuple[range, ...]:
@@ -177,9 +203,12 @@ class Convolution(Windowed):
             f"groups={self.groups}": self.groups != 1,
             f"precision={self.precision}": self.precision != "default",
             f"into {self.result_dtype}": self.result_dtype != self.dtype,
+            f"after {self.input_activation}": self.input_activation is not None,
+            f"of slope {self.input_slope:g}": "leaky_relu" in str(self.input_activation),
             "+bias": self.bias,
-            "+residual": self.residual,
+            "+residual": self.residual and not self.is_derivative,
             f"+{self.activation}": self.activation is not None,
             f"slope={self.slope:g}": "leaky_relu" in str(self.activation),
+            "derivative": self.is_derivative,
         }
         return details + [note for note, holds in notes.items() if holds]

@@ -12,7 +12,7 @@ from jax import lax
 from jax_cudnn_ops.core.arrays import filled, widened
 from jax_cudnn_ops.core.problem import Sizes, Tensor
 from jax_cudnn_ops.core.route import Arrays
-from jax_cudnn_ops.ops.activation.reference import activate
+from jax_cudnn_ops.ops.activation.reference import activate, derive
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
@@ -46,14 +46,22 @@ def batch_groups_as_features(x: jax.Array, groups: int) -> jax.Array:
     return grouped.reshape(batch // groups, groups * channels, *spatial)
 
 
+def activated_image(problem: Convolution, x: jax.Array) -> jax.Array:
+    if not problem.input_activation:
+        return x
+    return activate(problem.input_activation, widened(x), slope=problem.input_slope).astype(x.dtype)
+
+
 def apply_epilogue(problem: Convolution, y: jax.Array, *addends: jax.Array) -> jax.Array:
     total = widened(y)
-    for addend in addends:
+    for addend in addends[: len(addends) - problem.is_derivative]:
         per_feature = (
             addend.reshape(1, problem.features, *[1] * problem.rank) if addend.ndim == 1 else addend
         )
         total += widened(per_feature)
-    if problem.activation:
+    if problem.is_derivative:
+        total = derive(problem.activation, total, addends[-1], slope=problem.slope)
+    elif problem.activation:
         total = activate(problem.activation, total, slope=problem.slope)
     return total.astype(y.dtype)
 
@@ -162,7 +170,7 @@ def run_by(problem: Convolution, method: _Method, *operands: jax.Array) -> Array
     if problem.padding_mode:
         unpadded = functools.partial(run_by, padding_modes.without_padding(problem), method)
         return padding_modes.around(problem, unpadded, *operands)
-    a, b = operands[:2]
+    a, b = activated_image(problem, operands[0]), operands[1]
     result = (
         filled(problem.results[0], 0, a) if problem.is_empty else _convolve(problem, method, a, b)
     )

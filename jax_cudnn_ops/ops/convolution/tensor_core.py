@@ -17,14 +17,13 @@ from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
 from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.convolution import padding_modes
-from jax_cudnn_ops.ops.convolution.kernels import convolution_constants
+from jax_cudnn_ops.ops.convolution.kernels import FEWEST_LEADING_BYTES, convolution_constants
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.tensor_core_costs import Tiling, promising_tilings
 
 _MOST_NARROW, _MOST_WIDE = 128, 256
 _MOST_PHASES, _MOST_TAPS = 64, 512
 _MOST_FILTER_ELEMENTS = 2**24
-_FEWEST_LEADING_BYTES = 2**22
 _LEAST_CLOCKS_A_PRODUCT = 1.45  # Of a multiprocessor, by mma.sync.
 _TILINGS_TIMED = {"heuristic": 1, "autotune": 6, "exhaustive": 16}
 
@@ -61,6 +60,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             != problem.features_last,
             "the tensor-core input gradient pads only with zeros": problem.kind == "input_gradient"
             and problem.padding_mode is not None,
+            "the tensor-core kernel has no such epilogue": problem.is_derivative,
             "the tensor-core kernel takes axes under 2^24": any(abs(n) >= 2**24 for n in extents),
             "the filter is too large for the tensor-core kernel": problem.filter_tensor.size
             >= _MOST_FILTER_ELEMENTS
@@ -74,11 +74,11 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
 
 def competes(problem: Convolution, options: Options) -> bool:
     """Whether it takes a layer that is large enough to matter, and is expected at least to tie."""
-    if problem.is_symbolic or options.route != "auto" or problem.nbytes < _FEWEST_LEADING_BYTES:
+    if problem.is_symbolic or options.route != "auto" or problem.nbytes < FEWEST_LEADING_BYTES:
         return False
     stored = replace(problem.bare, features_last=problem.channels_last)
     narrow, wide = problem.group_widths
-    ties = narrow >= FEW_CHANNELS and wide <= 64 and math.prod(problem.window) > 1
+    ties = narrow >= FEW_CHANNELS and wide <= 64
     return _refusal(stored, options) is None and (ties or _excels(problem))
 
 
@@ -93,18 +93,24 @@ def is_far_ahead(problem: Convolution) -> bool:
     return problem.groups == 1 and narrow <= 16 and wide <= 32
 
 
+def _bits(number: float) -> int:
+    return int(np.float32(number).view("uint32"))
+
+
 def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
     constants = {
         **convolution_constants(problem),
         "PADDING_MODE": padding_modes.MODES.index(problem.padding_mode),
         "BIAS": int(problem.bias),
+        "INPUT_ACTIVATION": activation_number(problem.input_activation),
+        "INPUT_SLOPE_BITS": _bits(problem.input_slope),
     }
     if problem.kind == "kernel_gradient":
         return Call("kernel", {"kernel": "tensor_core_gradient", **constants})
     epilogue: Attributes = {
         "RESIDUAL": int(problem.residual),
         "ACTIVATION": activation_number(problem.activation),
-        "SLOPE_BITS": int(np.float32(problem.slope).view("uint32")),
+        "SLOPE_BITS": _bits(problem.slope),
     }
     return Call("kernel", {"kernel": "tensor_core", **constants, **epilogue})
 

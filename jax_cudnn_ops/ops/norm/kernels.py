@@ -3,11 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.gpu import Gpu, hardware_of
-from jax_cudnn_ops.core.kernels import index_type, widest_lanes
+from jax_cudnn_ops.core.kernels import bits_of, index_type, widest_lanes
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
@@ -23,10 +21,6 @@ _MOST_VALUES_A_THREAD = 32
 _BEST_PACKS_A_THREAD = 2.5
 
 
-def _bits(number: float) -> int:
-    return int(np.float64(number + 0.0).view("int64"))  # The sum turns -0 into 0.
-
-
 def _constants(problem: Norm) -> Attributes:
     return {
         "ELEMENT": problem.dtype,
@@ -34,7 +28,7 @@ def _constants(problem: Norm) -> Attributes:
         "INDEX": index_type(problem),
         "BACKWARD": int(problem.kind == "gradient"),
         "ACTIVATION": activation_number(problem.activation),
-        "SLOPE_BITS": _bits(problem.slope),
+        "SLOPE_BITS": bits_of(problem.slope),
     }
 
 
@@ -110,7 +104,7 @@ def _describe_rows(problem: RowNorm, options: Options, settings: Attributes) -> 
         "LENGTH": problem.length,
         "CENTERED": int(problem.centered),
         "RESIDUAL": int(problem.residual),
-        "EPS_BITS": _bits(problem.eps),
+        "EPS_BITS": bits_of(problem.eps),
         "SUM_COLUMNS": 8,
     }
     return Call("kernel", {"kernel": "row_norm", **constants, **_constants(problem)})

@@ -98,7 +98,7 @@ class ChannelNorm(Norm):
 
     def combined(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
         if self.kind == "moments":
-            return [moment[0] for moment in pooled(*parts, 0)]
+            return [moment[0] for moment in pooled(parts[0], parts[1], 0)]
         return super().combined(parts)
 
     def _details(self) -> list[str]:

@@ -6,7 +6,7 @@ from jax import lax
 
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.route import Arrays
-from jax_cudnn_ops.ops.activation.reference import activate
+from jax_cudnn_ops.ops.activation.reference import activate, derive
 from jax_cudnn_ops.ops.norm.moments import mean_of
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
 
@@ -17,12 +17,7 @@ def before_activation(x: jax.Array, *affine: jax.Array) -> jax.Array:
 
 
 def derived(problem: Norm, z: jax.Array, direction: jax.Array) -> jax.Array:
-    """The activation's derivative at `z`, times `direction`."""
-
-    def function(z: jax.Array) -> jax.Array:
-        return activate(problem.activation, z, slope=problem.slope)
-
-    return jax.jvp(function, (z,), (widened(direction),))[1]
+    return derive(problem.activation, z, direction, slope=problem.slope)
 
 
 def by_channel(problem: ChannelNorm, x: jax.Array, *rest: jax.Array) -> Arrays:

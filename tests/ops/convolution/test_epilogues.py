@@ -1,4 +1,4 @@
-"""`nn.conv`'s activations and its bias's gradient, in the tensor-core kernels."""
+"""What our convolution kernels fuse: activations, addends and the bias's gradient."""
 
 import functools
 from unittest import mock
@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from jax import lax
 from jax.test_util import check_grads
 
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
-from jax_cudnn_ops.ops.convolution import tensor_core
+from jax_cudnn_ops.ops.convolution import direct, tensor_core
 
-from support import assert_close, cuda_text, normal, run, with_gradients
+from support import NHWC, assert_close, cuda_text, fused, normal, run, with_gradients
 from support.cases import ACTIVATIONS
-from support.forcing import only
+from support.forcing import fusing_at_any_size, only
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)
@@ -82,6 +83,57 @@ def test_the_fused_gradient_can_be_differentiated_transposed_and_mapped(activati
         check_grads(jax.jit(gradient), (x, w, b), 1)
     jax.clear_caches()
     assert_close(actual, expected)
+
+
+def activated_layer(activation, groups, x, w, b):
+    """One activation before a dense layer, or after a depthwise one."""
+    image = activation(x) if groups == 1 else x
+    y = lax.conv_general_dilated(image, w, (1, 1), [(2, 0), (1, 1)], None, None, NHWC, groups) + b
+    return y if groups == 1 else activation(y)
+
+
+@pytest.mark.parametrize(
+    ("activation", "groups", "dtype", "route", "constants"),
+    [
+        (jax.nn.elu, 1, "float32", tensor_core, {"INPUT_ACTIVATION = 7": 2}),
+        (jax.nn.silu, 24, "bfloat16", direct, {"DERIVATIVE = 1": 1, "BIAS = 1": 3}),
+    ],
+    ids=["before", "after"],
+)
+def test_an_activation_is_recomputed_and_not_stored(activation, groups, dtype, route, constants):
+    rng = np.random.default_rng(0)
+    shapes = (2, 9, 7, 24), (2, 9, 7, 24), (3, 3, 24 // groups, 24), (24,)
+    arrays = [normal(rng, shape, dtype) for shape in shapes]
+    layer = functools.partial(activated_layer, activation, groups)
+    step = with_gradients(jco.optimize(layer))
+    with fusing_at_any_size(), only(route.ROUTE), jco.options(selection="heuristic"):
+        actual, text = run(step, *arrays), cuda_text(step, *arrays)
+    assert {constant: text.count(constant) for constant in constants} == constants
+    for got, wanted in zip(actual, with_gradients(layer)(*map(np.float64, arrays)), strict=True):
+        bound = (3e-2 if dtype == "bfloat16" else 2e-3) * np.abs(wanted).max()
+        np.testing.assert_allclose(got.astype("float64"), wanted, 0, bound)
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_recomputed_activation_can_be_differentiated_twice_transposed_and_mapped(groups):
+    rng = np.random.default_rng(0)
+    x, w, b = (normal(rng, shape) for shape in ((2, 4, 3, 4), (3, 3, 4 // groups, 4), (4,)))
+
+    def transformed(layer):
+        y, pullback = jax.vjp(layer, x, w, b)
+        gradient = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (0, 1, 2))
+        return (
+            jax.linear_transpose(pullback, y)((x, w, b)),
+            jax.jvp(gradient, (x, w, b), (x, w, b)),
+            jax.vjp(gradient, x, w, b)[1]((x, w, b)),
+            jax.vmap(gradient, (0, None, None))(x[:, None], w, b),
+        )
+
+    layer = functools.partial(activated_layer, jax.nn.silu, groups)
+    with fusing_at_any_size():
+        assert "silu" in fused(jco.optimize(layer), x, w, b)[0]
+        actual = jax.jit(lambda: transformed(jco.optimize(layer)))()
+    assert_close(actual, jax.jit(lambda: transformed(layer))())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from jax_cudnn_ops.core.rewrite import Rewrite
 from jax_cudnn_ops.ops.convolution.rewrites import decomposition, padding, storage, widening
 
 STAGES = (
+    (Rewrite(decomposition.activated_first),),
     (Rewrite(padding.padded), Rewrite(decomposition.as_circular_forward)),
     (Rewrite(decomposition.unfused, first_release_number=1),),
     (Rewrite(padding.trimmed, first_release_number=1),),

@@ -8,7 +8,23 @@ import jax
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.reference import transposed_filter, with_epilogue
+from jax_cudnn_ops.ops.convolution.reference import (
+    activated_image,
+    transposed_filter,
+    with_epilogue,
+)
+
+
+def activated_first(problem: Convolution) -> Rewritten | None:
+    """Leaves the image's activation to XLA."""
+    if not problem.input_activation:
+        return None
+
+    def around(run: Callable[..., Arrays], x: jax.Array, *others: jax.Array) -> Arrays:
+        return run(activated_image(problem, x), *others)
+
+    traffic = 2 * problem.image_tensor.nbytes
+    return Rewritten(problem.without_input_activation, Priority.NORMAL, traffic, around)
 
 
 def unfused(problem: Convolution) -> Rewritten | None:
@@ -29,7 +45,10 @@ def unfused(problem: Convolution) -> Rewritten | None:
         and (problem.groups, problem.span) == (1, problem.window)
     )
     return Rewritten(
-        problem.bare, Priority.NORMAL if fuses_well else Priority.PREFERRED, traffic, around
+        problem.without_epilogue,
+        Priority.NORMAL if fuses_well else Priority.PREFERRED,
+        traffic,
+        around,
     )
 
 

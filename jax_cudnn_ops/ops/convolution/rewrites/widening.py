@@ -17,7 +17,7 @@ def _is_bare(problem: Convolution) -> bool:
         problem.dtype in FLOATS
         and 1 <= problem.rank <= 3
         and problem.suits_tensor_cores
-        and not problem.has_epilogue
+        and not problem.is_fused
         and not problem.padding_mode
     )
 
