@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,14 +11,16 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core import options as scopes
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.partition import Partition
+from jax_cudnn_ops.core.placement import Placement, placement_of
+from jax_cudnn_ops.core.problem import Problem, Slicing
+from jax_cudnn_ops.core.propagation import placeholder
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.selection import choose, effective_options
+from jax_cudnn_ops.tuning.selection import choose, effective_options, left_to_xla
 
 Axes = Sequence[int | None]
 
@@ -84,39 +85,37 @@ def linear_in_last(primitive: Primitive) -> Callable[..., Any]:
     return jvp
 
 
-class Placement(NamedTuple):
-    """Where a call will run."""
-
-    shards: int  # The devices over which XLA, rather than `shard_map`, may partition it.
-    devices: Sequence[Any] = ()  # The program's, as far as they are known.
-
-
-def placement_of(ctx: Any) -> Placement:
-    """Of a call that is being lowered."""
-    return Placement(_shards(ctx), jax_internals.devices_being_lowered_for())
-
-
-def _shards(ctx: Any) -> int:
-    axis_context = ctx.module_context.axis_context
-    if isinstance(axis_context, mlir.SPMDAxisContext):
-        sizes = axis_context.mesh.shape
-        return math.prod(
-            size for axis, size in sizes.items() if axis not in axis_context.manual_axes
-        )
-    return getattr(axis_context, "num_devices", 1)
-
-
 class Decision(NamedTuple):
     choice: Choice
     run: Callable[..., Sequence[jax.Array]]  # Emits the choice's operations.
+    part: Problem  # What one call on one device computes.
 
 
 def decide(problem: Problem, options: Options, placement: Placement) -> Decision:
     """How a problem runs on CUDA."""
     options = effective_options(problem, options)
-    slicing = problem.slicing(placement.shards)
-    choice = choose(problem, options, slicing, placement.devices)
-    return Decision(choice, functools.partial(choice.run, problem, options, slicing))
+    whole = dataclasses.replace(problem, scattered=False) if problem.scattered else problem
+    partition = placement.partition(whole) if is_partitioned(whole, options) else Partition(whole)
+    if isinstance(partition, str):
+        choice = Choice("reference", partition, unsupported=True)
+    else:
+        share = partition.problem
+        slicing = share.slicing(partition.shards)
+        choice = choose(share, options, slicing, placement.devices)
+        if choice.route != "reference":
+            run = functools.partial(choice.run, share, options, slicing)
+            if partition.axes:
+                reason = f"{choice.reason}, for each device's {share.description}"
+                choice = dataclasses.replace(choice, reason=reason)
+            return Decision(
+                choice, functools.partial(partition.run, whole, run), share.one_slice(slicing)
+            )
+    return Decision(choice, functools.partial(choice.run, whole, options, Slicing()), whole)
+
+
+def is_partitioned(problem: Problem, options: Options) -> bool:
+    """Whether its sharding matters to us. XLA partitions the reference by itself."""
+    return not (problem.is_symbolic or left_to_xla(problem, options))
 
 
 def lower(ctx: Any, run: Callable[..., Sequence[jax.Array]], *operands: Any) -> Any:
@@ -131,7 +130,10 @@ def _lower_to_reference(ctx: Any, *operands: Any, problem: Problem, options: Opt
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options) -> Any:
-    choice, run = decide(problem, options, placement_of(ctx))
+    placement = placement_of(ctx)
+    if placement.is_probed and is_partitioned(problem, options):
+        return lower(ctx, functools.partial(placeholder, problem, placement.mesh), *operands)
+    choice, run, _ = decide(problem, options, placement)
     if choice.unsupported and options.strict:
         raise UnsupportedError(f"only the reference route accepts {problem}: {choice.reason}")
     if choice.route != "reference":

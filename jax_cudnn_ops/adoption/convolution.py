@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax_cudnn_ops.adoption.replacement import Replacement, Run
 from jax_cudnn_ops.core.gpu import hardware_of, local_gpu
 from jax_cudnn_ops.core.options import current_options
-from jax_cudnn_ops.core.problem import FLOATS
+from jax_cudnn_ops.core.placement import Placement
+from jax_cudnn_ops.core.problem import CHANNELS, FLOATS
 from jax_cudnn_ops.ops.convolution import fft, reference, run_on_cuda, tensor_core
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, NARROW_CHANNELS
-from jax_cudnn_ops.primitive import Placement, decide
+from jax_cudnn_ops.primitive import decide
 
 _ORDINARY = "XLA runs an ordinary layer as fast, and fuses its bias and ReLU"
 _FAST_GROUP_WIDTHS = (8, 16, 32)
@@ -45,18 +46,26 @@ def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
     problem, options = equation.problem, current_options()
     if not tensor_core.leads(problem, options):
         return False
-    ours = decide(problem, options, placement).choice
+    ours, _, part = decide(problem, options, placement)
     if ours.time_us is None:
         is_clear = equation.is_gradient or tensor_core.is_far_ahead(problem)
         return ours.route == tensor_core.ROUTE.name and is_clear
     theirs = decide(problem, replace(options, route="cudnn"), placement).choice
     if theirs.time_us is None:
         return True
-    part = problem.one_slice(problem.slicing(placement.shards))
     hardware = hardware_of(local_gpu(placement.devices))
     unfused = 0 if equation.is_gradient else 2 * part.results[0].nbytes
     added = ours.overhead_us(part, hardware) + unfused / hardware.copied_bytes_a_microsecond
     return _LEAST_GAIN * ours.time_us + added < theirs.time_us
+
+
+def _wins(equation: Equation, placement: Placement) -> bool:
+    if equation.problem.groups > 1 and current_options().route != "reference":
+        # An ensemble's members are groups, and XLA gathers them where nothing needs to move.
+        partition = placement.partition(equation.problem)
+        if not isinstance(partition, str) and CHANNELS in partition.axes:
+            return True
+    return _beats_cudnn(equation, placement)
 
 
 def _needs_replacing(equation: Equation, operand_dtype: Any) -> bool:
@@ -93,6 +102,6 @@ def replace_convolution(
         replacement = Replacement(problem, left, [problem], around)
         if left != _ORDINARY:
             return replacement
-        return replace(replacement, wins=functools.partial(_beats_cudnn, equation))
+        return replace(replacement, wins=functools.partial(_wins, equation))
     by_xla = functools.partial(run_on_cuda, problem, current_options())
     return Replacement(problem, None, [problem], around, functools.partial(around, [by_xla]))

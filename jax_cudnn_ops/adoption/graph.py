@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import Literal, Var
 
 from jax_cudnn_ops.core.sharding import with_auto_axes
+from jax_cudnn_ops.primitive import varying_alike
 
 Value = Any  # A Var or a Literal.
 
@@ -112,6 +113,8 @@ def _jitted(function: Callable[..., Any], static: tuple[Hashable, ...], sharding
 
     def run(*arrays: jax.Array) -> Any:
         bound = functools.partial(function, *static)
+        # In `shard_map` a gradient is summed over devices here, before anything has broadcast it.
+        arrays = tuple(varying_alike(*arrays))
         return with_auto_axes(bound, shardings, *arrays) if shardings else bound(*arrays)
 
     run.__name__ = f"jco_{function.__name__.strip('_')}"

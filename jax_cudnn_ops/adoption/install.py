@@ -13,8 +13,10 @@ from jax_cudnn_ops.adoption.equations import replacement_for
 from jax_cudnn_ops.adoption.replacement import Replacement
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core.options import current_options, options
+from jax_cudnn_ops.core.placement import Placement, placement_of
+from jax_cudnn_ops.core.propagation import placeholder
 from jax_cudnn_ops.core.sharding import with_auto_axes
-from jax_cudnn_ops.primitive import Decision, Placement, decide, lower, placement_of
+from jax_cudnn_ops.primitive import Decision, decide, is_partitioned, lower
 from jax_cudnn_ops.tuning.choice import Choice
 
 _PLATFORM = "cuda"
@@ -35,7 +37,7 @@ _state = jax.make_user_context(_State(False, next(_generations)))
 
 def decisions_for(replacement: Replacement, placement: Placement) -> list[Decision] | Choice:
     """How each of an equation's calls runs, or else the choice that leaves it to XLA."""
-    if replacement.left and not replacement.wins(placement):
+    if replacement.left and not (replacement.wins and replacement.wins(placement)):
         return Choice("reference", replacement.left)
     decisions = []
     for problem in replacement.calls:
@@ -53,6 +55,17 @@ def decisions_if_installed(
     return decisions_for(replacement, placement)
 
 
+def _could_take(replacement: Replacement) -> bool:
+    calls_are_ours = all(is_partitioned(call, current_options()) for call in replacement.calls)
+    return calls_are_ours and bool(replacement.wins or not replacement.left)
+
+
+def _in_probe(replacement: Replacement, mesh: Any, *arrays: jax.Array) -> jax.Array:
+    sources = arrays if replacement.merges_axes else ()
+    runs = [functools.partial(placeholder, c, mesh, sources=sources) for c in replacement.calls]
+    return replacement.around(runs, *arrays)
+
+
 def rerouted(
     primitive: Any,
     lax_rule: jax_internals.Rule,
@@ -61,14 +74,21 @@ def rerouted(
     def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
         replacement = replacement_for(primitive, ctx.avals_in, ctx.avals_out, params)
         assert replacement
-        decisions, sharding = (
-            decide_all(replacement, placement_of(ctx)),
-            ctx.avals_out[0].sharding,
-        )
+        placement, sharding = placement_of(ctx), ctx.avals_out[0].sharding
 
         def lowered(run: Callable[..., jax.Array]) -> Any:
             return lower(ctx, lambda *arrays: [with_auto_axes(run, sharding, *arrays)], *operands)
 
+        if placement.is_probed:
+            if not _could_take(replacement):
+                return lax_rule(ctx, *operands, **params)
+            result = lowered(functools.partial(_in_probe, replacement, placement.mesh))
+            if not replacement.merges_axes:
+                return result
+            # If a sharding is lost, XLA gets the equation and passes the sharding on.
+            both = ctx.replace(avals_in=[*ctx.avals_out] * 2)
+            return lower(both, lambda a, b: [a + b], *result, *lax_rule(ctx, *operands, **params))
+        decisions = decide_all(replacement, placement)
         if not isinstance(decisions, Choice):
             return lowered(functools.partial(replacement.around, [each.run for each in decisions]))
         if not replacement.fallback or current_options().route == "reference":

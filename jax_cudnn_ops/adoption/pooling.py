@@ -74,4 +74,5 @@ def replace_pooling(
     # XLA would add in 16 bits: a window's elements, or the gradients of windows that overlap.
     is_sum = mode == "avg" or (kind == "gradient" and problem.window != problem.stride)
     fallback = in_float32 if is_sum and problem.dtype in HALVES else None
-    return Replacement(problem, _why_pooling_stays(problem, params), calls, around, fallback)
+    left, merges_axes = _why_pooling_stays(problem, params), image.ndim > problem.rank + 2
+    return Replacement(problem, left, calls, around, fallback, merges_axes=merges_axes)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import jax
 
+from jax_cudnn_ops.core.placement import Placement
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.route import Arrays
-from jax_cudnn_ops.primitive import Placement
 
 Run = Callable[..., Arrays]
 
@@ -22,4 +22,6 @@ class Replacement:
     # What XLA runs if it gets the equation, where lax's own lowering would fail or do worse.
     fallback: Callable[..., jax.Array] | None = None
     # Whether, on these devices, it proves faster than XLA in spite of `left`.
-    wins: Callable[[Placement], bool] = lambda placement: False
+    wins: Callable[[Placement], bool] | None = None
+    # Whether `around` merges axes that lax keeps apart, which may lose their sharding.
+    merges_axes: bool = False

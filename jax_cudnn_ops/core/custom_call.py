@@ -1,7 +1,6 @@
 """Registers the extension's handlers, and emits the custom call that XLA can partition."""
 
 import atexit
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +12,8 @@ from jax.interpreters import mlir
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.errors import CudnnError
-from jax_cudnn_ops.core.problem import Problem, Slicing, Tensor
+from jax_cudnn_ops.core.problem import BATCH, Problem, Slicing, Tensor
+from jax_cudnn_ops.core.sharding import sharding_rule
 
 Attributes = Mapping[str, int | float | str | Sequence[int]]
 
@@ -99,23 +99,6 @@ def _abstract_eval(first: Any, *_: Any, buffers: Any, **__: Any) -> list[Any]:
     return [first.update(shape=shape, dtype=jnp.dtype(dtype)) for shape, dtype in buffers]
 
 
-def _sharding_rule(operands: Sequence[Any], results: Sequence[Any]) -> Any:
-    """Shardy's way to say that the buffers share their first axis and nothing else."""
-    # JAX 0.10 parses sizes as int32. Rows are never split, so their true lengths do not matter.
-    lengths = (min(aval.shape[1], 2**31 - 1) for aval in (*operands, *results))
-    # Shardy's factors are called i to z, and then z_1, z_2 and so on.
-    names = itertools.chain("jklmnopqrstuvwxyz", (f"z_{n}" for n in itertools.count(1)))
-    factors = dict(zip(names, lengths))
-    axes = [f"[i, {factor}]" for factor in factors]
-    sizes = ", ".join(
-        f"{name}={size}" for name, size in {"i": results[0].shape[0], **factors}.items()
-    )
-    taken, given = ", ".join(axes[: len(operands)]), ", ".join(axes[len(operands) :])
-    return mlir.ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<({taken})->({given}) {{{sizes}}}, custom>"
-    )
-
-
 def _lowering(
     ctx: Any, *operands: Any, target: str, attributes: Any, in_place: bool, **_: Any
 ) -> Any:
@@ -124,9 +107,10 @@ def _lowering(
             return value
         return np.float64(value) if isinstance(value, float) else np.array(value, np.int64)[()]
 
+    shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
     partitioning = {
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": "1"}),
-        "sdy.sharding_rule": _sharding_rule(ctx.avals_in, ctx.avals_out),
+        "sdy.sharding_rule": sharding_rule(shapes, [(BATCH, None)] * len(shapes), len(operands)),
     }
     aliases = {len(operands) - 1: 0} if in_place else {}
     rule = jax.ffi.ffi_lowering(

@@ -1,5 +1,8 @@
 """The one place that reaches into JAX's internals."""
 
+import contextlib
+import importlib
+import inspect
 import math
 import sys
 import threading
@@ -44,6 +47,54 @@ def devices_being_lowered_for() -> Sequence[Any]:
         if frame.f_code.co_name == "lower_sharding_computation":
             return tuple(frame.f_locals.get("device_assignment") or ())
     return ()
+
+
+def lower_again() -> Any:
+    """A new MLIR module for the program that this thread is lowering."""
+    lower: Any = mlir.lower_jaxpr_to_module
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    given = next((frame.f_locals for frame in frames if frame.f_code is lower.__code__), {})
+    # By now JAX has used these up. They do not bear on shardings.
+    undonated = {"donated_args": [False] * len(given["in_avals"]), "input_output_aliases": None}
+    names = inspect.signature(lower).parameters.keys() - undonated.keys()
+    return lower(**{name: given[name] for name in names}, **undonated).module
+
+
+def once_a_module(ctx: Any, compute: Callable[[], Any]) -> Any:
+    """`compute()`, kept for as long as the module of a lowering rule's context is being made."""
+    kept = ctx.module_context.cached_primitive_lowerings
+    if compute not in kept:
+        kept[compute] = compute()
+    return kept[compute]
+
+
+def is_exporting(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def lowering_for_shardy() -> contextlib.AbstractContextManager[Any]:
+    """Inside, shardings are written as Shardy's even if GSPMD is the partitioner in force."""
+    if getattr(jax.config, "jax_use_shardy_partitioner", True):
+        return contextlib.nullcontext()
+    return sys.modules["jax._src.config"].use_shardy_partitioner(True)
+
+
+def shardy_dialect() -> Any:
+    return importlib.import_module("jaxlib.mlir.dialects.sdy")
+
+
+def propagate_shardings(module: Any) -> None:
+    """Gives each of a module's operations its sharding, as XLA would."""
+    passes = importlib.import_module("jaxlib.mlir.passmanager").PassManager
+    passes.parse("builtin.module(sdy-propagation-pipeline)").run(module)
+
+
+def coordination_client() -> Any:
+    """`jax.distributed`'s key-value store. None outside a job, or if JAX has moved it."""
+    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    client = getattr(state, "client", None)
+    has_store = hasattr(client, "key_value_set") and hasattr(client, "key_value_try_get")
+    return client if has_store else None
 
 
 def is_jitting_elsewhere() -> bool:

@@ -12,6 +12,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax.numpy as jnp
 
 Sizes = tuple[int, ...]
+# As in Shardy, the axes of several tensors that are sharded alike. An int is an axis of the image.
+Factor = int | str | None
+BATCH, CHANNELS = 0, 1
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -55,9 +58,21 @@ class Slicing(NamedTuple):
         return self.shards * self.pieces
 
 
+class Halo(NamedTuple):
+    """How many positions a shard needs of its two neighbours, and their value beyond the ends."""
+
+    before: int
+    after: int
+    padding: float = 0
+
+
 def summed_as(dtype: str) -> str:
     """The type in which floats of this one are added up."""
     return dtype if dtype == "float64" else "float32"
+
+
+def with_entry(sizes: Sizes, at: int, size: int) -> Sizes:
+    return (*sizes[:at], size, *sizes[at + 1 :])
 
 
 def spell(sizes: Sizes) -> str:
@@ -75,7 +90,7 @@ class Problem:
     dtype: str
     batch: int
     channels_last: bool = False
-    # Visibly sharded along another axis than the batch.
+    # Its operands' types show more than data parallelism. Lowering finds that out for itself.
     scattered: bool = False
     # One of several slices of a batch, so its buffers may start at any multiple of their size.
     sliced: bool = False
@@ -124,9 +139,27 @@ class Problem:
         return (0, *axes[2:], 1) if self.channels_last and len(axes) > 2 else axes
 
     @property
-    def sharded_axes(self) -> Sequence[int]:
-        """The axes along which the result is sharded as the first operand is."""
-        return (0, 1)
+    def factors(self) -> Sequence[Sequence[Factor]]:
+        """For each axis of each tensor. None ties an axis to no other."""
+        return [
+            [axis if t.batched and (n != 1 or not axis) else None for axis, n in enumerate(t.shape)]
+            for t in self.tensors
+        ]
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        """One of `count` devices' share along a factor, with its halo, or why there is none."""
+        if factor == BATCH:
+            return self._divided(count, "batch")
+        return "our routes need that axis whole"
+
+    def halo(self, axis: int) -> Halo | None:
+        return None
+
+    def _divided(self, count: int, *fields: str) -> Self | str:
+        sizes = {name: getattr(self, name) for name in fields}
+        if uneven := [name for name, size in sizes.items() if size % count]:
+            return f"that does not divide its {uneven[0]}"
+        return dataclasses.replace(self, **{name: size // count for name, size in sizes.items()})
 
     def slicing(self, devices: int) -> Slicing:
         """How to split the batch. This rule takes the samples to be independent."""
@@ -208,6 +241,45 @@ class Windowed(Problem):
     @property
     def image_tensor(self) -> Tensor:
         return Tensor((self.batch, self.channels, *self.image), self.dtype)
+
+    @property
+    def extends_output(self) -> bool:
+        """Whether it is the output that gets a halo when sharded, rather than the image."""
+        raise NotImplementedError
+
+    def halo(self, axis: int) -> Halo | None:
+        if axis <= CHANNELS:
+            return None
+        low, span, stride, overhang = (
+            sizes[axis - 2] for sizes in (self.low, self.span, self.stride, self.overhang)
+        )
+        ends = (
+            ((span - 1 - low) // stride, -(-low // stride))
+            if self.extends_output
+            else (low, overhang)
+        )
+        return Halo(max(ends[0], 0), max(ends[1], 0))
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if not (isinstance(factor, int) and (halo := self.halo(factor))):
+            return super().shard(factor, count)
+        at = factor - 2
+        image, output, low, stride = self.image[at], self.output[at], self.low[at], self.stride[at]
+        if output % count or image != output * stride:
+            return "the devices' outputs do not line up with their inputs"
+        image, output = image // count, output // count
+        if max(halo.before, halo.after) > (output if self.extends_output else image):
+            return "its window reaches beyond the neighbouring devices"
+        if self.extends_output:
+            output, low = output + halo.before + halo.after, low + halo.before * stride
+        else:
+            image, low = image + halo.before + halo.after, low - halo.before
+        return dataclasses.replace(
+            self,
+            image=with_entry(self.image, at, image),
+            output=with_entry(self.output, at, output),
+            low=with_entry(self.low, at, low),
+        )
 
     def _geometry(self, high: Sizes) -> list[str]:
         details = [f"window={spell(self.window)}"]

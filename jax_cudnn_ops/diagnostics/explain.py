@@ -1,12 +1,13 @@
 """`explain`: which route each call in a function takes, and why."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 from tabulate import tabulate
 
 from jax_cudnn_ops.adoption.adopted import adopted_p, unwrapped
@@ -14,8 +15,11 @@ from jax_cudnn_ops.adoption.equations import replacement_for
 from jax_cudnn_ops.adoption.fusions import Fusion, listening
 from jax_cudnn_ops.adoption.install import decisions_for, decisions_if_installed
 from jax_cudnn_ops.core.options import current_options, in_force
+from jax_cudnn_ops.core.placement import Placement
 from jax_cudnn_ops.core.problem import Problem
-from jax_cudnn_ops.primitive import Decision, Placement, decide
+from jax_cudnn_ops.core.propagation import Propagated, propagated
+from jax_cudnn_ops.core.sharding import mesh_of
+from jax_cudnn_ops.primitive import Decision, decide
 from jax_cudnn_ops.tuning.choice import Choice
 
 
@@ -62,17 +66,17 @@ def _together(decisions: Sequence[Decision]) -> Choice:
     return dataclasses.replace(decisions[-1].choice, time_us=total)
 
 
-def _row(equation: Any, platform: str, devices: set[Any]) -> Row | None:
+def _row(equation: Any, platform: str, program: Placement) -> Row | None:
     primitive, params = unwrapped(equation)
     operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
     replacement = replacement_for(primitive, operands, results, params)
     problem = replacement.problem if replacement else params.get("problem")
     if not isinstance(problem, Problem):
         return None
-    mesh = results[0].sharding.mesh
+    with equation.ctx.manager:
+        mesh = mesh_of([*operands, *results])
     shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
-    in_order = sorted(devices, key=lambda device: device.id)
-    placement = Placement(len(devices) if mesh.empty else shards, in_order)
+    placement = program._replace(shards=program.shards if mesh.empty else shards, mesh=mesh)
     if platform != "gpu":
         choice = Choice("reference", f"it runs on {platform}, not CUDA")
     elif replacement is None:
@@ -101,15 +105,36 @@ def _platform_of(devices: set[Any]) -> str:
     return next(iter(devices)).platform
 
 
+def _device_count(equations: Sequence[Any], devices: set[Any]) -> int:
+    """Also where only a jit's shardings, or a constraint, say that there are several."""
+    names = ("in_shardings", "out_shardings", "sharding")
+    given = jax.tree.leaves([e.params.get(name) for e in equations for name in names])
+    counts = (each.num_devices for each in given if isinstance(each, jax.sharding.Sharding))
+    return max([len(devices), *counts])
+
+
+def _shardings(traced: Any, arguments: Sequence[Any], platform: str) -> Propagated | None:
+    program = jax.jit(jaxpr_as_fun(traced)).trace(*arguments)
+    platforms = ("cuda" if platform == "gpu" else platform,)
+    return propagated(lambda: program.lower(lowering_platforms=platforms).compiler_ir())
+
+
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     """Traces `fn` on these arguments, and reports each convolution, pool and `nn` call in it.
 
     `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
     """
-    devices = _devices_of(jax.tree.leaves((args, kwargs)))
+    arguments = jax.tree.leaves((args, kwargs))
+    devices = _devices_of(arguments)
     with listening() as fusions:
         traced = jax.make_jaxpr(fn)(*args, **kwargs)
-    equations = _equations(traced.jaxpr, _platform_of(devices))
-    report = Report(filter(None, (_row(*found, devices) for found in equations)))
+    equations = list(_equations(traced.jaxpr, _platform_of(devices)))
+    in_order = sorted(devices, key=lambda device: device.id)
+    program = Placement(
+        _device_count([equation for equation, _ in equations], devices),
+        in_order,
+        shardings=functools.cache(lambda: _shardings(traced, arguments, in_order[0].platform)),
+    )
+    report = Report(filter(None, (_row(*found, program) for found in equations)))
     report.fusions = fusions
     return report

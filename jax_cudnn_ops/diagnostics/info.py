@@ -9,6 +9,7 @@ from tabulate import tabulate
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.gpu import cudnn_folders, local_gpu
 from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.tuning import agreement
 from jax_cudnn_ops.tuning.cache import cache_info
 
 
@@ -23,6 +24,7 @@ def info() -> str:
             facts["NVRTC"] = ".".join(map(str, extension.nvrtc_version()))
     else:
         facts["GPU"] = "JAX sees no CUDA device, so every call takes the reference route"
+    facts["jax.distributed"] = agreement.status()
     facts |= dataclasses.asdict(current_options())
     facts["cache entries"] = cache_info().entries
     return tabulate([(name, str(value)) for name, value in facts.items()], tablefmt="plain")

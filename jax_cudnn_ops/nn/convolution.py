@@ -198,4 +198,6 @@ def conv_transpose(
     if bias is None:
         return y
     add = functools.partial(_with_bias, axis=y.ndim - 1 if channels_last else 1)
-    return with_auto_axes(add, keeping([0], y, call.arrays["bias"]), y, call.arrays["bias"])
+    return with_auto_axes(
+        add, keeping(range(y.ndim), y, call.arrays["bias"]), y, call.arrays["bias"]
+    )

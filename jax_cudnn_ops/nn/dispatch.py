@@ -1,6 +1,6 @@
 """Takes a layer's arrays to its primitive: layout, dtype, sharding and the options in force."""
 
-import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_cudnn_ops.core.options import Options, current_options
 from jax_cudnn_ops.core.problem import Problem
-from jax_cudnn_ops.core.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
 from jax_cudnn_ops.core.staging import staged
 
 
@@ -28,12 +28,23 @@ def _in_layout(
     return jax.tree.map(lambda result: jnp.moveaxis(result, 1, -1), results)
 
 
+def _sharded_axes(problem: Problem, x: jax.Array) -> list[int]:
+    """The axes of x, in the caller's layout, whose sharding the results can keep."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return []
+    given, made = problem.factors[0], problem.factors[len(problem.operands)]
+    kept = []
+    for place, axis in enumerate(problem.axis_order(problem.operands[0])):
+        names = jax.tree.leaves(sharding.spec.partitions[place])
+        shards = math.prod(sharding.mesh.shape[name] for name in names)
+        if names and given[axis] == made[axis] and problem.results[0].shape[axis] % shards == 0:
+            kept.append(place)
+    return kept
+
+
 def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> Any:
     """Calls `body(problem, options, *operands)` on arrays that are in the caller's layout."""
-    batch_axes = [0 if tensor.batched else None for tensor in problem.operands]
-    scattered = is_scattered([jax.typeof(array) for array in arrays], batch_axes)
-    problem = dataclasses.replace(problem, scattered=scattered)
-    order = problem.axis_order(problem.operands[0])
-    out_sharding = keeping([order.index(axis) for axis in problem.sharded_axes], *arrays)
+    out_sharding = keeping(_sharded_axes(problem, arrays[0]), *arrays)
     run = staged(_in_layout, body, problem, current_options())
     return with_auto_axes(run, out_sharding, *arrays)

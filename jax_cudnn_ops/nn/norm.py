@@ -13,12 +13,13 @@ from jax.typing import ArrayLike
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.options import Options, current_options
 from jax_cudnn_ops.core.problem import Sizes, summed_as
-from jax_cudnn_ops.core.sharding import is_scattered, keeping, with_auto_axes
+from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
 from jax_cudnn_ops.core.staging import staged
 from jax_cudnn_ops.nn.arguments import Activation, Arguments, Size, is_sequence
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, RowNorm
 from jax_cudnn_ops.ops.norm.reference import mean_of
 from jax_cudnn_ops.ops.norm.rules import affine, moments, row_norm
+from jax_cudnn_ops.primitive import varying_alike
 
 Named = dict[str, jax.Array]
 _RUNNING = ("running_mean", "running_var")
@@ -57,7 +58,6 @@ class _NormArguments(Arguments):
             "result_dtype": dtype,
             "activation": self.epilogue[0],
             "slope": self.epilogue[1],
-            "scattered": is_scattered([jax.typeof(array) for array in large], [0, 0]),
         }
 
     def run(self, body: Any, *static: Hashable) -> Any:
@@ -105,9 +105,9 @@ def _by_channel(options: Options, problem: ChannelNorm, how: _Statistics, arrays
             count *= lax.axis_size(how.axis_name)
         mean, variance = (jnp.repeat(m[..., 0], grouped[2], 1) for m in (mean, variance))
     scale = lax.rsqrt(variance + how.eps) * parameter("weight", 1)
-    small = (
-        s.reshape(s.shape[0], *problem.sums.shape[1:]) for s in (mean, scale, parameter("bias", 0))
-    )
+    # Or `shard_map` would sum each sample's gradient of these over the devices.
+    _, *per_channel = varying_alike(x, mean, scale, parameter("bias", 0))
+    small = (s.reshape(s.shape[0], *problem.sums.shape[1:]) for s in per_channel)
     residual = [arrays["residual"].reshape(x.shape).astype(x.dtype)] if "residual" in arrays else []
     y = affine(problem, options, x, wide, *small, *residual).reshape(arrays["x"].shape)
     if "momentum" not in arrays:

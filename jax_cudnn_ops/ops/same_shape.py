@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 from jax.interpreters import ad
@@ -13,7 +13,7 @@ from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.core.problem import Problem, Sizes, Tensor, spell
+from jax_cudnn_ops.core.problem import BATCH, Factor, Problem, Sizes, Tensor, spell, with_entry
 from jax_cudnn_ops.core.rewrite import Rewrite, Rewritten, as_float32
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.primitive import bind, new_primitive
@@ -62,9 +62,16 @@ class SameShape(Problem):
     def results(self) -> tuple[Tensor, ...]:
         return (Tensor(self.shape, self.dtype),)
 
-    @property
-    def sharded_axes(self) -> Sequence[int]:
-        return range(len(self.shape))
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if (
+            not isinstance(factor, int)
+            or factor in (BATCH, self.axis)
+            or self.shape[factor] % count
+        ):
+            return super().shard(factor, count)
+        return replace(
+            self, sample=with_entry(self.sample, factor - 1, self.shape[factor] // count)
+        )
 
     def key_fields(self) -> dict[str, Any]:
         return _KEY_DEFAULTS | super().key_fields()

@@ -17,9 +17,11 @@ from jax_cudnn_ops.tuning.store import SECTIONS, Store
 _MOST_IN_MEMORY = 4096
 _KEYED_OPTIONS = ("route", "selection", "deterministic", "allow_inexact", "workspace_limit")
 
+Outcome = tuple[Choice, bool]  # With whether the choice is worth a file.
+
 # Held while choosing too: two searches on one GPU would spoil each other's times.
 _lock = threading.RLock()
-_memory: collections.OrderedDict[tuple[Path | None, str], Choice] = collections.OrderedDict()
+_memory: collections.OrderedDict[tuple[Path | None, str], Outcome] = collections.OrderedDict()
 _counts: collections.Counter[str] = collections.Counter()
 
 
@@ -31,19 +33,33 @@ class CacheInfo(NamedTuple):
     path: Path | None
 
 
-def _key(problem: Problem, options: Options, gpu: Gpu, versions: Any) -> dict[str, Any]:
+def portable_key(problem: Problem, options: Options, versions: Any) -> dict[str, Any]:
+    """All that a choice depends on, but the hardware."""
     return {
         "label": str(problem),
         "problem": problem.key_fields(),
         "options": {name: getattr(options, name) for name in _KEYED_OPTIONS},
-        "gpu": gpu.model,
-        "cudnn": gpu.cudnn_version,
         "routes": versions,
     }
 
 
+def _key(problem: Problem, options: Options, gpu: Gpu, versions: Any) -> dict[str, Any]:
+    return portable_key(problem, options, versions) | {"gpu": gpu.model, "cudnn": gpu.cudnn_version}
+
+
 def _text(key: dict[str, Any]) -> str:
     return json.dumps(key, sort_keys=True)
+
+
+def _store(options: Options) -> Store | None:
+    is_timed = options.selection != "heuristic"
+    return Store(options.cache_dir, "choices") if options.cache_dir and is_timed else None
+
+
+def _keep_in_memory(place: tuple[Path | None, str], outcome: Outcome) -> None:
+    _memory[place] = outcome
+    if len(_memory) > _MOST_IN_MEMORY:
+        _memory.popitem(last=False)
 
 
 def remembered(
@@ -51,17 +67,15 @@ def remembered(
     options: Options,
     gpu: Gpu,
     versions: Any,
-    choose: Callable[[], tuple[Choice, bool]],
+    choose: Callable[[], Outcome],
     validate: Callable[[Any], Choice | None],
-) -> Choice:
-    """The known choice, or else `choose`'s. That also says whether its choice is worth a file.
+) -> Outcome:
+    """The known choice, or else `choose`'s.
 
-    Heuristic choices are not, and falling back to XLA is not remembered at all.
+    Heuristic choices get no file, and falling back to XLA is not remembered at all.
     """
-    key = _key(problem, options, gpu, versions)
+    key, store = _key(problem, options, gpu, versions), _store(options)
     place = (options.cache_dir, _text(key))
-    timed = options.selection != "heuristic"
-    store = Store(options.cache_dir, "choices") if options.cache_dir and timed else None
     with _lock:
         if place in _memory:
             _counts["hits"] += 1
@@ -69,17 +83,28 @@ def remembered(
             return _memory[place]
         if store and (choice := store.read(key, validate)):
             _counts["disk_hits"] += 1
+            is_lasting = True
         else:
             _counts["misses"] += 1
             choice, is_lasting = choose()
             if choice.route == "reference":
-                return choice
+                return choice, False
             if store and is_lasting:
-                store.write(key, dataclasses.asdict(choice))
-        _memory[place] = choice
-        if len(_memory) > _MOST_IN_MEMORY:
-            _memory.popitem(last=False)
-        return choice
+                store.write(key, dataclasses.asdict(choice), was_timed=True)
+        _keep_in_memory(place, (choice, is_lasting))
+        return choice, is_lasting
+
+
+def adopt(problem: Problem, options: Options, gpu: Gpu, versions: Any, choice: Choice) -> None:
+    """Keeps the job's choice over this process's, so the next job lowers the same program."""
+    key, store = _key(problem, options, gpu, versions), _store(options)
+    place, value = (options.cache_dir, _text(key)), dataclasses.asdict(choice)
+    with _lock:
+        if place in _memory and _text(dataclasses.asdict(_memory[place][0])) == _text(value):
+            return
+        if store and store.read(key, _text) != _text(value):
+            store.write(key, value)
+        _keep_in_memory(place, (choice, True))
 
 
 def stored_choices() -> Iterator[tuple[dict[str, Any], Choice]]:

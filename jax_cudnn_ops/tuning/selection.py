@@ -14,7 +14,8 @@ from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS, Problem, Slicing
 from jax_cudnn_ops.core.route import Origin
-from jax_cudnn_ops.tuning.cache import remembered
+from jax_cudnn_ops.tuning import agreement
+from jax_cudnn_ops.tuning.cache import Outcome, adopt, portable_key, remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.faults import Faults
@@ -41,10 +42,7 @@ def left_to_xla(problem: Problem, options: Options) -> str | None:
 
 def effective_options(problem: Problem, options: Options) -> Options:
     if problem.dtype not in FLOATS:
-        options = dataclasses.replace(options, allow_inexact=False)
-    # Every process of a job must lower the same program, whatever its timings or cache say.
-    if jax.distributed.is_initialized():
-        options = dataclasses.replace(options, selection="heuristic")
+        return dataclasses.replace(options, allow_inexact=False)
     return options
 
 
@@ -67,7 +65,7 @@ def _warn_once(problem: Problem, cause: str) -> None:
 
 def _select(
     problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options, remark: str = ""
-) -> tuple[Choice, bool]:
+) -> Outcome:
     """The choice, and whether a less busy host would have had no other route to choose."""
     faults = Faults()
     selector = first_trusted if options.selection == "heuristic" else fastest
@@ -92,13 +90,57 @@ def _short_of_memory(
         return _unsupported(cause)
 
 
-def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+def _own_choice(
+    problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options
+) -> Outcome:
+    if gpu.fault:
+        return _unsupported(gpu.fault), False
     select = functools.partial(_select, problem, variants, gpu, options)
     validate = functools.partial(validated, problem, variants, gpu, options)
     try:
-        choice = remembered(problem, options, gpu, versions(variants), select, validate)
+        return remembered(problem, options, gpu, versions(variants), select, validate)
     except NoRoomError:
-        choice = _short_of_memory(problem, variants, gpu, options)
+        return _short_of_memory(problem, variants, gpu, options), False
+
+
+def _choice_of_job(
+    problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options
+) -> Choice | None:
+    """None if the coordination service fails."""
+    hardware = f"{gpu.model} with cuDNN {gpu.cudnn_version}"
+
+    def own_offer() -> agreement.Offer:
+        outcome = _own_choice(problem, variants, gpu, options)
+        return agreement.Offer(*outcome, hardware, jax.process_index())
+
+    offer = agreement.agreed(portable_key(problem, options, versions(variants)), own_offer)
+    if offer is None:
+        return None
+    choice = offer.choice
+    if offer.hardware == hardware:
+        if offer.is_lasting:
+            adopt(problem, options, gpu, versions(variants), choice)
+    elif choice.route != "reference" and (
+        gpu.fault or not validated(problem, variants, gpu, options, dataclasses.asdict(choice))
+    ):
+        # Another choice would make another program, with which the job might hang.
+        raise CudnnError(
+            f"the job's choice, which process {offer.process} made on {offer.hardware}, "
+            f"cannot run here: {gpu.fault or f'this is {hardware}'}"
+        )
+    reason = f"{choice.reason} (for the job, by process {offer.process})"
+    return dataclasses.replace(choice, reason=reason)
+
+
+def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Options) -> Choice:
+    choice = _choice_of_job(problem, variants, gpu, options) if agreement.is_in_force() else None
+    if agreement.is_unavailable() and choice is None:
+        # Every process must lower the same program, whatever its timings or its cache say.
+        options = dataclasses.replace(options, selection="heuristic")
+        choice = _own_choice(problem, variants, gpu, options)[0]
+        reason = f"{choice.reason} (the job's coordination service is unavailable)"
+        choice = dataclasses.replace(choice, reason=reason)
+    choice = choice or _own_choice(problem, variants, gpu, options)[0]
     if choice.route != "reference":
         origin = choice.candidate(problem).origin
         ensure_compiled(choice.call(problem, options), origin, gpu, options)
@@ -115,8 +157,6 @@ def choose(
         return Choice("reference", reason)
     if problem.is_symbolic:
         return _unsupported("its shapes are symbolic")
-    if problem.scattered:
-        return _unsupported("it is sharded along another axis than the batch")
     problem = problem.one_slice(slicing)
     variants = find_variants(problem, options)
     if not variants:
@@ -124,8 +164,6 @@ def choose(
     gpu = local_gpu(devices)
     if gpu is None:
         return ahead_of_time(variants, options) or _no_candidate(options)
-    if gpu.fault:
-        return _unsupported(gpu.fault)
     try:
         return _on_gpu(problem, variants, gpu, options)
     except BrokenLibraryError as error:

@@ -4,6 +4,7 @@ Nothing here raises for a damaged or unwritable folder: that costs time, never a
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import uuid
@@ -20,6 +21,7 @@ _MOST_BYTES = {"choices": 32 * 2**20, "code": 2**30, "checks": 32 * 2**20}
 SECTIONS = tuple(_MOST_BYTES)
 # Listing a folder is slow, so trimming frees this share of it, and waits until that is written.
 _SLACK = 1 / 8
+_READ_ONLY = (errno.EROFS, errno.EACCES, errno.EPERM)
 _NAME_LENGTH = 32
 _NAME_PATTERN = "[0-9a-f]" * _NAME_LENGTH
 
@@ -27,7 +29,7 @@ _folders_warned_of: set[Path] = set()
 _bytes_until_trimming: dict[Path, float] = {}
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:_NAME_LENGTH]
 
 
@@ -46,10 +48,11 @@ class Store:
     def read(self, key: Any, parse: Callable[[Any], T]) -> T | None:
         return self._load(self._path(key), lambda _, value: parse(value))
 
-    def write(self, key: Any, value: Any) -> None:
+    def write(self, key: Any, value: Any, was_timed: bool = False) -> None:
+        """A folder may be read-only on purpose. That is worth a warning only if timing is lost."""
         path = self._path(key)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        entry = {"format": FORMAT, "key": key, "value": value, "checksum": _digest([key, value])}
+        entry = {"format": FORMAT, "key": key, "value": value, "checksum": digest([key, value])}
         try:
             # Stored code gets run, so others must not be able to put any here.
             for folder in (self._root, self._folder.parent, self._folder):
@@ -61,7 +64,12 @@ class Store:
         except OSError as error:
             with contextlib.suppress(OSError):
                 draft.unlink()
-            self._warn(f"cannot be written ({error}); set cache_dir to a writable folder")
+            if error.errno not in _READ_ONLY:
+                self._warn(f"cannot be written ({error}); set cache_dir to a writable folder")
+            elif was_timed:
+                self._warn(
+                    f"lacks a choice and cannot be written ({error}), so each start tunes again"
+                )
 
     def items(self, parse: Callable[[Any, Any], T]) -> Iterator[T]:
         """`parse(key, value)` of each entry."""
@@ -88,7 +96,7 @@ class Store:
         return min(self._most_bytes - total, _SLACK * self._most_bytes)
 
     def _path(self, key: Any) -> Path:
-        return self._folder / f"{_digest(key)}.json"
+        return self._folder / f"{digest(key)}.json"
 
     def _own_files(self) -> list[Path]:
         """This section's entries and abandoned drafts, and no other file."""
@@ -106,9 +114,12 @@ class Store:
             entry = json.loads(path.read_bytes())
             key, value = entry["key"], entry["value"]
             found = entry["format"], entry["checksum"], path
-            if found == (FORMAT, _digest([key, value]), self._path(key)):
+            if found == (FORMAT, digest([key, value]), self._path(key)):
                 return parse(key, value)
         except (FileNotFoundError, NotADirectoryError):
+            return None
+        except PermissionError as error:
+            self._warn(f"cannot be read ({error}); `chmod -R a+rX` opens it to other users")
             return None
         except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
             pass

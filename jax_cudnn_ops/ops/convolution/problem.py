@@ -5,7 +5,17 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from jax_cudnn_ops.core.problem import HALVES, Sizes, Slicing, Tensor, Windowed, spell
+from jax_cudnn_ops.core.problem import (
+    BATCH,
+    CHANNELS,
+    HALVES,
+    Factor,
+    Sizes,
+    Slicing,
+    Tensor,
+    Windowed,
+    spell,
+)
 
 FEW_CHANNELS = 8  # cuDNN pads fewer than this to it, for the tensor cores.
 NARROW_CHANNELS = 32  # Up to this many fill only half of cuDNN's narrowest fast tile.
@@ -136,8 +146,38 @@ class Convolution(Windowed):
         return super().axis_order(tensor)
 
     @property
-    def sharded_axes(self) -> Sequence[int]:
-        return (0,)
+    def factors(self) -> Sequence[Sequence[Factor]]:
+        # Groups are shared out whole, so they tie the channels to the features.
+        features, channels = ("features", CHANNELS) if self.groups == 1 else (CHANNELS, None)
+        spatial = range(2, self.rank + 2)
+        output: list[Factor] = [BATCH, features, *spatial]
+        tied = [BATCH, CHANNELS, *spatial], [features, channels, *[None] * self.rank], output
+        first, second, result = (tied[place] for place in self.ROLES[self.kind])
+        bias = [[features]] * self.bias
+        if self.kind == "forward":
+            return [first, second, *bias, *[output] * self.residual, result]
+        return [first, second, result, *bias]
+
+    @property
+    def extends_output(self) -> bool:
+        # A kernel gradient can take either halo. With the output's it shares the input gradient's
+        # copy, and the image's copy need not be kept from the forward pass.
+        is_cheaper = not self.bias and self.features <= self.channels
+        return self.kind == "input_gradient" or (self.kind == "kernel_gradient" and is_cheaper)
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if factor == "features":
+            return self._divided(count, "features")
+        if factor == CHANNELS and self.groups != 1:
+            return self._divided(count, "groups", "channels", "features")
+        if factor == CHANNELS:
+            is_partial = self.has_epilogue
+            return (
+                "its epilogue needs whole sums" if is_partial else self._divided(count, "channels")
+            )
+        if factor != BATCH and self.padding_mode:
+            return f"its padding is {self.padding_mode}"
+        return super().shard(factor, count)
 
     @property
     def rounds_parts(self) -> bool:

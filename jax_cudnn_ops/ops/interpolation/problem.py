@@ -1,11 +1,21 @@
 """Nearest and linear resampling, and the tables that say which inputs make each output."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from jax_cudnn_ops.core.problem import Distribution, Problem, Sizes, Tensor, lift, spell, summed_as
+from jax_cudnn_ops.core.problem import (
+    CHANNELS,
+    Distribution,
+    Factor,
+    Problem,
+    Sizes,
+    Tensor,
+    lift,
+    spell,
+    summed_as,
+)
 
 
 class Table(NamedTuple):
@@ -63,6 +73,11 @@ class Interpolation(Problem):
     @property
     def results(self) -> tuple[Tensor, ...]:
         return (Tensor((self.batch, self.channels, *self.extents[1]), self.dtype),)
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if factor == CHANNELS:
+            return self._divided(count, "channels")
+        return super().shard(factor, count)
 
     def test_data(self, tensor: Tensor) -> Distribution:
         return Distribution(0, 0) if tensor.dtype == "int32" else super().test_data(tensor)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.core.problem import Sizes
-from jax_cudnn_ops.core.sharding import is_scattered
 from jax_cudnn_ops.ops.pooling.problem import Pooling
 
 
@@ -54,7 +53,6 @@ def read_pooling(
         dilation=spatial(dilation),
         low=spatial([low for low, _ in padding]),
         high=spatial([high for _, high in padding]),
-        scattered=is_scattered([image], [0 if leading else None]),
     )
     return dataclasses.replace(problem, divisor=1) if mode == "avg" else problem
 

@@ -2,9 +2,22 @@
 
 import dataclasses
 import math
+from typing import Self
 
 from jax_cudnn_ops.core.device_model import DeviceModel
-from jax_cudnn_ops.core.problem import Distribution, Sizes, Tensor, Windowed, spell
+from jax_cudnn_ops.core.problem import (
+    BATCH,
+    CHANNELS,
+    FLOATS,
+    Distribution,
+    Factor,
+    Halo,
+    Sizes,
+    Tensor,
+    Windowed,
+    spell,
+    with_entry,
+)
 
 _FEWEST_WIDE_TAPS = 49
 
@@ -68,6 +81,38 @@ class Pooling(Windowed):
         if self.kind == "argmax":
             return (self.output_tensor, self.taps_tensor)
         return (self.image_tensor if self.kind == "gradient" else self.output_tensor,)
+
+    @property
+    def extends_output(self) -> bool:
+        return self.kind == "gradient"
+
+    def halo(self, axis: int) -> Halo | None:
+        halo = super().halo(axis)
+        if halo and self.mode == "max" and self.kind in ("forward", "argmax"):
+            return halo._replace(padding=math.inf if self.negated else -math.inf)
+        return halo
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if factor in (BATCH, CHANNELS):
+            return self._divided(count, "batch" if factor == BATCH else "channels")
+        assert isinstance(factor, int)
+        at = factor - 2
+        low, overhang = self.low[at], self.overhang[at]
+        if self.mode == "avg":
+            counts_all = self.divisor or (self.count_padding and overhang <= self.high[at])
+            ends_differ = not counts_all and max(low, overhang) > 0
+        else:
+            # The padding's value could win, or the halo's taps be ones that no image gives.
+            could_win = self.kind == "argmax" and not self.selects_as_lax and low > 0
+            needs_taps = self.by_value or (self.extends_output and self.is_wide)
+            overlaps = max(low, overhang) > 0
+            ends_differ = could_win or (overlaps and (needs_taps or self.dtype not in FLOATS))
+        if self.adaptive or ends_differ:
+            return "the windows at its ends differ from the rest"
+        part = super().shard(factor, count)
+        if isinstance(part, str):
+            return part
+        return dataclasses.replace(part, high=with_entry(self.high, at, max(part.overhang[at], 0)))
 
     def tap_by_tap_us(self, hardware: DeviceModel) -> float:
         """The least time for a kernel that visits every tap of a wide window."""

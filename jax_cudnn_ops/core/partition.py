@@ -1,0 +1,148 @@
+"""How devices share a problem, given the shardings of its tensors."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_cudnn_ops.core.problem import BATCH, Factor, Halo, Problem
+from jax_cudnn_ops.core.propagation import MeshAxis, Shardings, axes_in
+from jax_cudnn_ops.core.route import Arrays
+from jax_cudnn_ops.core.sharding import mesh_of
+
+_Axes = tuple[MeshAxis, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """Without `axes` it is data parallelism, and XLA shares out the slices of one custom call."""
+
+    problem: Problem  # The whole, or with `axes` one device's share.
+    shards: int = 1  # Of the batch, where XLA shares it out.
+    axes: Mapping[Factor, _Axes] = dataclasses.field(default_factory=dict)
+    halos: Mapping[int, Halo] = dataclasses.field(default_factory=dict)
+
+    def _names(self, *factors: Factor) -> tuple[str, ...]:
+        return tuple(axis.name for factor in factors for axis in self.axes.get(factor, ()))
+
+    def _with_halos(self, array: jax.Array, shape: Sequence[int]) -> jax.Array:
+        for axis, halo in self.halos.items():
+            if array.ndim > axis and array.shape[axis] != shape[axis]:
+                array = _extended(array, axis, halo, self._names(axis))
+        return array
+
+    def run(self, whole: Problem, run_share: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
+        """Computes `whole`, where `run_share` computes `self.problem`."""
+        if not self.axes:
+            return run_share(*operands)
+        count = len(operands)
+        specs = [jax.P(*(self._names(f) or None for f in each)) for each in whole.factors]
+
+        def on_device(*arrays: jax.Array) -> Arrays:
+            shapes = (tensor.shape for tensor in self.problem.operands)
+            results = run_share(*map(self._with_halos, arrays, shapes))
+            summed = ([f for f in self.axes if f not in kept] for kept in whole.factors[count:])
+            return [lax.psum(y, self._names(*factors)) for y, factors in zip(results, summed)]
+
+        names, sizes = zip(*next(iter(self.axes.values()))[0].mesh or ())
+        mesh = mesh_of([jax.typeof(operand) for operand in operands])
+        mesh = jax.sharding.AbstractMesh(sizes, names) if mesh.empty else mesh
+        return jax.shard_map(
+            on_device,
+            mesh=mesh,
+            in_specs=tuple(specs[:count]),
+            out_specs=specs[count:],
+            axis_names=set(names) - set(mesh.manual_axes),
+            check_vma=False,
+        )(*operands)
+
+
+def _extended(array: jax.Array, axis: int, halo: Halo, names: tuple[str, ...]) -> jax.Array:
+    """A shard between the ends of its neighbours."""
+    count, size = lax.axis_size(names), array.shape[axis]
+
+    def received(start: int, stop: int, step: int) -> list[jax.Array]:
+        if start == stop:
+            return []
+        pairs = [(n, n + step) for n in range(count) if 0 <= n + step < count]
+        part = lax.ppermute(lax.slice_in_dim(array, start, stop, axis=axis), names, pairs)
+        # The device without that neighbour has received zeros.
+        is_outermost = lax.axis_index(names) == (0 if step > 0 else count - 1)
+        return [jnp.where(is_outermost, halo.padding, part) if halo.padding else part]
+
+    before, after = received(size - halo.before, size, 1), received(0, halo.after, -1)
+    return lax.concatenate([*before, array, *after], axis)
+
+
+def _count(axes: _Axes) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def _batch_shards(problem: Problem, shardings: Shardings) -> int | None:
+    """None for more than data parallelism, which like FSDP uses only the batch's mesh axes."""
+    batches = (s[0] for tensor, s in zip(problem.tensors, shardings) if tensor.batched)
+    axes = max(batches, key=_count)
+    # A reshape may have split a mesh axis into parts.
+    is_within = {a.name for a in axes_in(shardings)} <= {a.name for a in axes}
+    return _count(axes) if is_within else None
+
+
+def _spell(factor: Factor) -> str:
+    if isinstance(factor, int):
+        return "the batch" if factor == BATCH else f"axis {factor}"
+    return f"the {factor}"
+
+
+def _followed(
+    problem: Problem, shardings: Shardings, mesh: jax.sharding.AbstractMesh
+) -> Partition | str:
+    found: dict[Factor, set[_Axes]] = {}
+    for tensor, factors, sharding in zip(problem.tensors, problem.factors, shardings):
+        for factor, along in zip(factors, sharding):
+            if tensor.batched and (factor is not None or along):
+                found.setdefault(factor, set()).add(along)
+    axes = {
+        factor: next(iter(each)) for factor, each in found.items() if len(each) == 1 and any(each)
+    }
+    used = [axis for along in axes.values() for axis in along]
+    if len(set(used)) < len(used) or any(len(each) > 1 for each in found.values()):
+        return "its operands and results are sharded differently"
+    if not axes_in(shardings) <= set(used) or None in axes:
+        return "an operand is sharded where its results are not"
+    meshes = {axis.mesh for axis in used} | ({mesh.shape_tuple} - {()})
+    if len(meshes) > 1 or None in meshes:
+        return "it is sharded over part of a mesh axis, or over another mesh"
+    # Unless the filter is split too, XLA might gather an operand and sum no partial results.
+    for tensor, factors, sharding in zip(problem.operands, problem.factors, shardings):
+        for factor, along in zip(factors, sharding):
+            is_summed = factor in axes and factor not in problem.factors[len(problem.operands)]
+            if is_summed and not tensor.batched and along != axes[factor]:
+                return f"it sums over {_spell(factor)}, along which only one operand is sharded"
+    share, halos = problem, {}
+    for factor, along in axes.items():
+        part = share.shard(factor, _count(along))
+        if isinstance(part, str):
+            return f"it is sharded {_count(along)} ways along {_spell(factor)}, and {part}"
+        if isinstance(factor, int) and (halo := share.halo(factor)):
+            halos[factor] = halo
+        share = part
+    return Partition(share, 1, axes, halos)
+
+
+def partition_of(
+    problem: Problem, calls: Sequence[Shardings], mesh: jax.sharding.AbstractMesh
+) -> Partition | str:
+    """One way that suits all these calls of a problem, or else why XLA must partition them."""
+    counts = [_batch_shards(problem, shardings) for shardings in calls]
+    if None not in counts:
+        shards = math.lcm(*filter(None, counts))
+        if problem.batch % shards:
+            return f"its batch of {problem.batch} does not divide among {shards} devices"
+        return Partition(problem, shards)
+    first, *others = (_followed(problem, shardings, mesh) for shardings in dict.fromkeys(calls))
+    if (None in counts and any(counts)) or any(other != first for other in others):
+        return "the program has calls of this shape that are sharded differently"
+    return first
