@@ -13,7 +13,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_cudnn_ops.core import options as scopes
 from jax_cudnn_ops.core.errors import UnsupportedError
-from jax_cudnn_ops.core.operation import reference
+from jax_cudnn_ops.core.operation import operation_of, reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.partition import Partition
 from jax_cudnn_ops.core.placement import Placement, placement_of
@@ -110,7 +110,16 @@ def decide(problem: Problem, options: Options, placement: Placement) -> Decision
             return Decision(
                 choice, functools.partial(partition.run, whole, run), share.one_slice(slicing)
             )
-    return Decision(choice, functools.partial(choice.run, whole, options, Slicing()), whole)
+    run = functools.partial(choice.run, whole, options, Slicing())
+    if placement.shards > 1 and not (whole.is_symbolic or whole.is_empty):
+        run = functools.partial(_partitioned_reference, whole, run)
+    return Decision(choice, run, whole)
+
+
+def _partitioned_reference(
+    problem: Problem, otherwise: Callable[..., Sequence[jax.Array]], *operands: jax.Array
+) -> Sequence[jax.Array]:
+    return operation_of(problem).partitioned_reference(problem, *operands) or otherwise(*operands)
 
 
 def is_partitioned(problem: Problem, options: Options) -> bool:

@@ -86,8 +86,9 @@ def rerouted(
             if not replacement.merges_axes:
                 return result
             # If a sharding is lost, XLA gets the equation and passes the sharding on.
-            both = ctx.replace(avals_in=[*ctx.avals_out] * 2)
-            return lower(both, lambda a, b: [a + b], *result, *lax_rule(ctx, *operands, **params))
+            by_lax = lax_rule(ctx.replace(tokens_out=None), *operands, **params)
+            both = ctx.replace(avals_in=[*ctx.avals_out] * 2, tokens_out=None)
+            return lower(both, lambda a, b: [a + b], *result, *by_lax)
         decisions = decide_all(replacement, placement)
         if not isinstance(decisions, Choice):
             return lowered(functools.partial(replacement.around, [each.run for each in decisions]))

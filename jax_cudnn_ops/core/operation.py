@@ -26,6 +26,9 @@ class Operation:
     left_to_xla: Callable[[Any, Options], str | None] = lambda problem, options: None
     # cuda_reference(problem, options, *operands), where XLA's GPU back end needs another formula.
     cuda_reference: Callable[..., Arrays] | None = None
+    # partitioned_reference(problem, *operands), where XLA would gather the reference's operands
+    # from several devices. It gives None where it has no better formula.
+    partitioned_reference: Callable[..., Arrays | None] = lambda problem, *operands: None
     # check(problem, options, plan, allocate) says what is wrong with a plan's results, if anything.
     # Without it, the tuner compares candidates with each other.
     check: Callable[..., str | None] | None = None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_cudnn_ops.core.problem import BATCH, Factor, Halo, Problem
+from jax_cudnn_ops.core.problem import BATCH, Factor, Halo, Problem, Tensor
 from jax_cudnn_ops.core.propagation import MeshAxis, Shardings, axes_in
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.core.sharding import mesh_of
@@ -28,11 +28,26 @@ class Partition:
     def _names(self, *factors: Factor) -> tuple[str, ...]:
         return tuple(axis.name for factor in factors for axis in self.axes.get(factor, ()))
 
-    def _with_halos(self, array: jax.Array, shape: Sequence[int]) -> jax.Array:
+    def _with_halos(self, array: jax.Array, tensor: Tensor) -> jax.Array:
+        ends = self.problem.beyond_ends(tensor)
         for axis, halo in self.halos.items():
-            if array.ndim > axis and array.shape[axis] != shape[axis]:
-                array = _extended(array, axis, halo, self._names(axis))
+            if array.ndim > axis and array.shape[axis] != tensor.shape[axis]:
+                array = _extended(array, axis, halo, ends, self._names(axis))
         return array
+
+    def _divisible(self, array: jax.Array, tensor: Tensor, factors: Sequence[Factor]) -> jax.Array:
+        """`shard_map` needs equal shards. XLA holds the last at that size already."""
+        missing = [-n % _count(self.axes.get(f, ())) for n, f in zip(array.shape, factors)]
+        value = jnp.asarray(self.problem.beyond_ends(tensor)[1], array.dtype)
+        return lax.pad(array, value, [(0, n, 0) for n in missing]) if any(missing) else array
+
+    def _finished(self, result: jax.Array, whole: Tensor, factors: Sequence[Factor]) -> jax.Array:
+        """A device's own part of a result, summed over the factors that the result lacks."""
+        for axis, halo in self.halos.items():
+            if axis in factors:
+                size = -(-whole.shape[axis] // _count(self.axes[axis]))
+                result = lax.slice_in_dim(result, halo.skipped, halo.skipped + size, axis=axis)
+        return lax.psum(result, self._names(*(f for f in self.axes if f not in factors)))
 
     def run(self, whole: Problem, run_share: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
         """Computes `whole`, where `run_share` computes `self.problem`."""
@@ -42,38 +57,42 @@ class Partition:
         specs = [jax.P(*(self._names(f) or None for f in each)) for each in whole.factors]
 
         def on_device(*arrays: jax.Array) -> Arrays:
-            shapes = (tensor.shape for tensor in self.problem.operands)
-            results = run_share(*map(self._with_halos, arrays, shapes))
-            summed = ([f for f in self.axes if f not in kept] for kept in whole.factors[count:])
-            return [lax.psum(y, self._names(*factors)) for y, factors in zip(results, summed)]
+            results = run_share(*map(self._with_halos, arrays, self.problem.operands))
+            return list(map(self._finished, results, whole.results, whole.factors[count:]))
 
         names, sizes = zip(*next(iter(self.axes.values()))[0].mesh or ())
         mesh = mesh_of([jax.typeof(operand) for operand in operands])
         mesh = jax.sharding.AbstractMesh(sizes, names) if mesh.empty else mesh
-        return jax.shard_map(
+        results = jax.shard_map(
             on_device,
             mesh=mesh,
             in_specs=tuple(specs[:count]),
             out_specs=specs[count:],
             axis_names=set(names) - set(mesh.manual_axes),
             check_vma=False,
-        )(*operands)
+        )(*map(self._divisible, operands, whole.operands, whole.factors))
+        return [y[*map(slice, tensor.shape)] for y, tensor in zip(results, whole.results)]
 
 
-def _extended(array: jax.Array, axis: int, halo: Halo, names: tuple[str, ...]) -> jax.Array:
+def _extended(
+    array: jax.Array, axis: int, halo: Halo, ends: tuple[float, float], names: tuple[str, ...]
+) -> jax.Array:
     """A shard between the ends of its neighbours."""
     count, size = lax.axis_size(names), array.shape[axis]
 
-    def received(start: int, stop: int, step: int) -> list[jax.Array]:
+    def received(start: int, stop: int, step: int, end: float) -> list[jax.Array]:
         if start == stop:
             return []
-        pairs = [(n, n + step) for n in range(count) if 0 <= n + step < count]
+        pairs = [
+            (n, (n + step) % count) for n in range(count) if halo.wraps or 0 <= n + step < count
+        ]
         part = lax.ppermute(lax.slice_in_dim(array, start, stop, axis=axis), names, pairs)
         # The device without that neighbour has received zeros.
         is_outermost = lax.axis_index(names) == (0 if step > 0 else count - 1)
-        return [jnp.where(is_outermost, halo.padding, part) if halo.padding else part]
+        return [jnp.where(is_outermost, jnp.asarray(end, part.dtype), part) if end else part]
 
-    before, after = received(size - halo.before, size, 1), received(0, halo.after, -1)
+    before = received(size - halo.before, size, 1, ends[0])
+    after = received(0, halo.after, -1, ends[1])
     return lax.concatenate([*before, array, *after], axis)
 
 
@@ -85,9 +104,7 @@ def _batch_shards(problem: Problem, shardings: Shardings) -> int | None:
     """None for more than data parallelism, which like FSDP uses only the batch's mesh axes."""
     batches = (s[0] for tensor, s in zip(problem.tensors, shardings) if tensor.batched)
     axes = max(batches, key=_count)
-    # A reshape may have split a mesh axis into parts.
-    is_within = {a.name for a in axes_in(shardings)} <= {a.name for a in axes}
-    return _count(axes) if is_within else None
+    return _count(axes) if axes_in(shardings) <= set(axes) else None
 
 
 def _spell(factor: Factor) -> str:
@@ -115,12 +132,13 @@ def _followed(
     meshes = {axis.mesh for axis in used} | ({mesh.shape_tuple} - {()})
     if len(meshes) > 1 or None in meshes:
         return "it is sharded over part of a mesh axis, or over another mesh"
-    # Unless the filter is split too, XLA might gather an operand and sum no partial results.
-    for tensor, factors, sharding in zip(problem.operands, problem.factors, shardings):
-        for factor, along in zip(factors, sharding):
-            is_summed = factor in axes and factor not in problem.factors[len(problem.operands)]
-            if is_summed and not tensor.batched and along != axes[factor]:
-                return f"it sums over {_spell(factor)}, along which only one operand is sharded"
+    # Partial sums of the size of a filter are cheap. Otherwise XLA may know a better way.
+    of_filters = {
+        f for t, each in zip(problem.tensors, problem.factors) if not t.batched for f in each
+    }
+    for kept in problem.factors[len(problem.operands) :]:
+        if of_filters & (axes.keys() - kept):
+            return "it sums over sharded channels"
     share, halos = problem, {}
     for factor, along in axes.items():
         part = share.shard(factor, _count(along))
@@ -143,6 +161,6 @@ def partition_of(
             return f"its batch of {problem.batch} does not divide among {shards} devices"
         return Partition(problem, shards)
     first, *others = (_followed(problem, shardings, mesh) for shardings in dict.fromkeys(calls))
-    if (None in counts and any(counts)) or any(other != first for other in others):
+    if any(counts) or any(other != first for other in others):
         return "the program has calls of this shape that are sharded differently"
     return first

@@ -59,11 +59,12 @@ class Slicing(NamedTuple):
 
 
 class Halo(NamedTuple):
-    """How many positions a shard needs of its two neighbours, and their value beyond the ends."""
+    """How many positions a shard needs of its two neighbours."""
 
     before: int
     after: int
-    padding: float = 0
+    wraps: bool = False  # Whether the first and the last device are neighbours.
+    skipped: int = 0  # Positions of the results that come before the device's own.
 
 
 def summed_as(dtype: str) -> str:
@@ -154,6 +155,10 @@ class Problem:
 
     def halo(self, axis: int) -> Halo | None:
         return None
+
+    def beyond_ends(self, tensor: Tensor) -> tuple[float, float]:
+        """What a sharded operand is extended with, before its first position and after its last."""
+        return 0, 0
 
     def _divided(self, count: int, *fields: str) -> Self | str:
         sizes = {name: getattr(self, name) for name in fields}
@@ -250,24 +255,22 @@ class Windowed(Problem):
     def halo(self, axis: int) -> Halo | None:
         if axis <= CHANNELS:
             return None
-        low, span, stride, overhang = (
-            sizes[axis - 2] for sizes in (self.low, self.span, self.stride, self.overhang)
-        )
-        ends = (
-            ((span - 1 - low) // stride, -(-low // stride))
-            if self.extends_output
-            else (low, overhang)
-        )
+        low, span, stride = self.low[axis - 2], self.span[axis - 2], self.stride[axis - 2]
+        if self.extends_output:
+            ends = (span - 1 - low) // stride, -(-low // stride)
+        else:
+            ends = low, span - stride - low
         return Halo(max(ends[0], 0), max(ends[1], 0))
 
     def shard(self, factor: Factor, count: int) -> Self | str:
         if not (isinstance(factor, int) and (halo := self.halo(factor))):
             return super().shard(factor, count)
         at = factor - 2
-        image, output, low, stride = self.image[at], self.output[at], self.low[at], self.stride[at]
-        if output % count or image != output * stride:
+        low, stride = self.low[at], self.stride[at]
+        # As XLA does with an axis that does not divide, this leaves the last device short.
+        image, output = -(-self.image[at] // count), -(-self.output[at] // count)
+        if image != output * stride:
             return "the devices' outputs do not line up with their inputs"
-        image, output = image // count, output // count
         if max(halo.before, halo.after) > (output if self.extends_output else image):
             return "its window reaches beyond the neighbouring devices"
         if self.extends_output:

@@ -1,6 +1,7 @@
 """Batch, group, instance, layer and RMS norms, as PyTorch defines them."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -16,7 +17,7 @@ from jax_cudnn_ops.core.problem import Sizes, summed_as
 from jax_cudnn_ops.core.sharding import keeping, with_auto_axes
 from jax_cudnn_ops.core.staging import staged
 from jax_cudnn_ops.nn.arguments import Activation, Arguments, Size, is_sequence
-from jax_cudnn_ops.ops.norm.problem import ChannelNorm, RowNorm
+from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
 from jax_cudnn_ops.ops.norm.reference import mean_of
 from jax_cudnn_ops.ops.norm.rules import affine, moments, row_norm
 from jax_cudnn_ops.primitive import varying_alike
@@ -26,6 +27,8 @@ _RUNNING = ("running_mean", "running_var")
 
 
 class _NormArguments(Arguments):
+    spatial_axes: range  # Of a channel norm's x.
+
     def __init__(self, function: str, activation: Activation, **arrays: Any) -> None:
         super().__init__(function, **arrays)
         self.x = self.arrays["x"]
@@ -60,9 +63,15 @@ class _NormArguments(Arguments):
             "slope": self.epilogue[1],
         }
 
-    def run(self, body: Any, *static: Hashable) -> Any:
-        """`body` gives the result, which is sharded as x is, and any running statistics."""
+    def run(self, body: Any, positions: range, *static: Hashable) -> Any:
+        """`body` gives the result, which is sharded as x is, and any running statistics.
+
+        It merges the axes `positions`, which would lose their sharding, so it gets those in shards.
+        """
         as_x = keeping(range(self.x.ndim), self.x, *self.arrays.values())
+        spec = keeping(positions, self.x).spec
+        if jax.tree.leaves(spec.partitions):
+            body, static = _in_shards, (body, spec, *static)
         shardings = as_x, jax.NamedSharding(as_x.mesh, jax.P())
         return with_auto_axes(staged(body, current_options(), *static), shardings, self.arrays)
 
@@ -75,6 +84,24 @@ class _Statistics:
     groups: int | None  # Within a sample. None for a channel over the whole batch.
     are_running: bool = False
     axis_name: Hashable | None = None
+
+    def over(self, names: tuple[str, ...]) -> "_Statistics":
+        return dataclasses.replace(self, axis_name=(*jax.tree.leaves(self.axis_name), *names))
+
+
+def _in_shards(options: Options, body: Any, spec: jax.P, problem: Norm, *rest: Any) -> Any:
+    *statistics, arrays = rest
+    names = tuple(jax.tree.leaves(spec.partitions))
+    merged = "outer" if isinstance(problem, RowNorm) else "length"
+    count = math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in names)
+    share = dataclasses.replace(problem, **{merged: getattr(problem, merged) // count})
+    joined = (how.over(names) for how in statistics)
+    return jax.shard_map(
+        functools.partial(body, options, share, *joined),
+        in_specs=({name: spec if name in ("x", "residual") else jax.P() for name in arrays},),
+        out_specs=(spec, jax.P()),
+        axis_names=set(names),
+    )(arrays)
 
 
 def _pooled(mean: jax.Array, variance: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
@@ -126,6 +153,7 @@ def _channel_problem(call: _NormArguments, channels_last: bool) -> ChannelNorm:
     call.require(
         2 <= call.x.ndim <= 5, "x must have a batch axis, channels and 0 to 3 spatial axes"
     )
+    call.spatial_axes = range(1, call.x.ndim - 1) if channels_last else range(2, call.x.ndim)
     batch, *rest = call.x.shape
     channels = rest.pop(-1 if channels_last else 0)
     call.require_shape((channels,), "weight", "bias", *_RUNNING)
@@ -158,7 +186,7 @@ def _with_running_statistics(
         call.arrays["momentum"] = jnp.asarray(
             momentum if is_traced else call.real("momentum", momentum)
         )
-    y, updated = call.run(_by_channel, problem, how)
+    y, updated = call.run(_by_channel, call.spatial_axes, problem, how)
     return (y, updated or running) if return_stats else y
 
 
@@ -210,7 +238,7 @@ def group_norm(
     problem = _channel_problem(call, channels_last)
     groups, channels = call.integer("num_groups", num_groups, 1), problem.outer * problem.inner
     call.require(channels % groups == 0, f"num_groups={groups} must divide x's {channels} channels")
-    return call.run(_by_channel, problem, _Statistics(call.eps(eps), groups))[0]
+    return call.run(_by_channel, call.spatial_axes, problem, _Statistics(call.eps(eps), groups))[0]
 
 
 def instance_norm(
@@ -265,7 +293,7 @@ def _row_norm(call: _NormArguments, normalized_shape: Any, eps: Any, centered: b
         residual="residual" in call.arrays,
         **call.common_fields(),
     )
-    return call.run(_by_row, problem)[0]
+    return call.run(_by_row, range(1, 1 + len(outer)), problem)[0]
 
 
 def layer_norm(

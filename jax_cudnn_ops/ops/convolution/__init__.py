@@ -12,6 +12,7 @@ from jax_cudnn_ops.ops.convolution import (
     direct,
     examples,
     fft,
+    partitioned,
     reference,
     rewrites,
     tensor_core,
@@ -32,6 +33,7 @@ OPERATION = Operation(
     stages=rewrites.STAGES,
     left_to_xla=lambda problem, options: fft.REASON if fft.suits(problem, options) else None,
     cuda_reference=run_on_cuda,
+    partitioned_reference=partitioned.run,
     check=check.check,
     examples=examples.EXAMPLES,
 )

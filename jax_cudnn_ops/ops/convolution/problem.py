@@ -10,11 +10,13 @@ from jax_cudnn_ops.core.problem import (
     CHANNELS,
     HALVES,
     Factor,
+    Halo,
     Sizes,
     Slicing,
     Tensor,
     Windowed,
     spell,
+    with_entry,
 )
 
 FEW_CHANNELS = 8  # cuDNN pads fewer than this to it, for the tensor cores.
@@ -162,8 +164,15 @@ class Convolution(Windowed):
     def extends_output(self) -> bool:
         # A kernel gradient can take either halo. With the output's it shares the input gradient's
         # copy, and the image's copy need not be kept from the forward pass.
-        is_cheaper = not self.bias and self.features <= self.channels
+        is_cheaper = not (self.bias or self.padding_mode) and self.features <= self.channels
         return self.kind == "input_gradient" or (self.kind == "kernel_gradient" and is_cheaper)
+
+    def halo(self, axis: int) -> Halo | None:
+        halo = super().halo(axis)
+        if not (halo and self.padding_mode):
+            return halo
+        skipped = (self.low[axis - 2] + halo.before * self.stride[axis - 2]) * self.extends_output
+        return halo._replace(wraps=True, skipped=skipped)
 
     def shard(self, factor: Factor, count: int) -> Self | str:
         if factor == "features":
@@ -171,13 +180,22 @@ class Convolution(Windowed):
         if factor == CHANNELS and self.groups != 1:
             return self._divided(count, "groups", "channels", "features")
         if factor == CHANNELS:
-            is_partial = self.has_epilogue
-            return (
-                "its epilogue needs whole sums" if is_partial else self._divided(count, "channels")
-            )
-        if factor != BATCH and self.padding_mode:
+            return self._divided(count, "channels")
+        if factor == BATCH or not self.padding_mode:
+            return super().shard(factor, count)
+        assert isinstance(factor, int)
+        at = factor - 2
+        is_ring = self.padding_mode == "circular" and self.low[at] >= 0
+        if not (is_ring and self.image[at] % count == self.output[at] % count == 0):
             return f"its padding is {self.padding_mode}"
-        return super().shard(factor, count)
+        part = super().shard(factor, count)
+        if isinstance(part, str):
+            return part
+        # The halos are this axis's padding, so the share must have none left.
+        image = part.image[at] + part.low[at] + max(part.overhang[at], 0)
+        return dataclasses.replace(
+            part, image=with_entry(part.image, at, image), low=with_entry(part.low, at, 0)
+        )
 
     @property
     def rounds_parts(self) -> bool:

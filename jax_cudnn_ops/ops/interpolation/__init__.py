@@ -2,7 +2,7 @@
 
 from jax_cudnn_ops.core.operation import Operation
 from jax_cudnn_ops.core.rewrite import Rewrite
-from jax_cudnn_ops.ops.interpolation import kernel, reference
+from jax_cudnn_ops.ops.interpolation import kernel, partitioned, reference
 from jax_cudnn_ops.ops.interpolation.problem import Interpolation
 
 OPERATION = Operation(
@@ -10,6 +10,7 @@ OPERATION = Operation(
     reference.run,
     routes=(kernel.ROUTE,),
     stages=((Rewrite(kernel.with_tables),),),
+    partitioned_reference=partitioned.run,
     examples=[
         Interpolation(
             kind=kind,

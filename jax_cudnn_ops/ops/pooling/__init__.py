@@ -2,7 +2,7 @@
 
 from jax_cudnn_ops.core.operation import Operation
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.ops.pooling import cudnn, examples, reference, separable, tiled
+from jax_cudnn_ops.ops.pooling import cudnn, examples, partitioned, reference, separable, tiled
 from jax_cudnn_ops.ops.pooling.problem import Pooling
 
 GLOBAL_POOL = "XLA fuses a global pool, as a plain reduction"
@@ -20,6 +20,7 @@ OPERATION = Operation(
     reference.run,
     routes=(tiled.ROUTE, separable.ROUTE, cudnn.ROUTE),
     left_to_xla=_left_to_xla,
+    partitioned_reference=partitioned.run,
     examples=examples.EXAMPLES,
     consistent_operands=examples.consistent_operands,
 )

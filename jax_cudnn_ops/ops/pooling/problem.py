@@ -11,7 +11,6 @@ from jax_cudnn_ops.core.problem import (
     FLOATS,
     Distribution,
     Factor,
-    Halo,
     Sizes,
     Tensor,
     Windowed,
@@ -86,11 +85,12 @@ class Pooling(Windowed):
     def extends_output(self) -> bool:
         return self.kind == "gradient"
 
-    def halo(self, axis: int) -> Halo | None:
-        halo = super().halo(axis)
-        if halo and self.mode == "max" and self.kind in ("forward", "argmax"):
-            return halo._replace(padding=math.inf if self.negated else -math.inf)
-        return halo
+    def beyond_ends(self, tensor: Tensor) -> tuple[float, float]:
+        if tensor.dtype != self.dtype:
+            return 0, math.prod(self.window) - 1  # These taps lie outside the image.
+        if self.mode == "max" and self.kind in ("forward", "argmax"):
+            return (math.inf, math.inf) if self.negated else (-math.inf, -math.inf)
+        return 0, 0
 
     def shard(self, factor: Factor, count: int) -> Self | str:
         if factor in (BATCH, CHANNELS):
@@ -98,15 +98,15 @@ class Pooling(Windowed):
         assert isinstance(factor, int)
         at = factor - 2
         low, overhang = self.low[at], self.overhang[at]
+        is_even = self.image[at] % count == self.output[at] % count == 0
+        is_extended = max(low, overhang) > 0 or not is_even
         if self.mode == "avg":
-            counts_all = self.divisor or (self.count_padding and overhang <= self.high[at])
-            ends_differ = not counts_all and max(low, overhang) > 0
+            counts_all = is_even and self.count_padding and overhang <= self.high[at]
+            ends_differ = is_extended and not (self.divisor or counts_all)
         else:
-            # The padding's value could win, or the halo's taps be ones that no image gives.
-            could_win = self.kind == "argmax" and not self.selects_as_lax and low > 0
-            needs_taps = self.by_value or (self.extends_output and self.is_wide)
-            overlaps = max(low, overhang) > 0
-            ends_differ = could_win or (overlaps and (needs_taps or self.dtype not in FLOATS))
+            padding_could_win = self.kind == "argmax" and not self.selects_as_lax and low > 0
+            needs_true_ends = self.by_value or self.dtype not in FLOATS
+            ends_differ = padding_could_win or (is_extended and needs_true_ends)
         if self.adaptive or ends_differ:
             return "the windows at its ends differ from the rest"
         part = super().shard(factor, count)
