@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import AxisType
 
 from jax_cudnn_ops.core.problem import BATCH, Factor, Halo, Problem, Tensor
 from jax_cudnn_ops.core.propagation import MeshAxis, Shardings, axes_in
@@ -62,7 +64,8 @@ class Partition:
 
         names, sizes = zip(*next(iter(self.axes.values()))[0].mesh or ())
         mesh = mesh_of([jax.typeof(operand) for operand in operands])
-        mesh = jax.sharding.AbstractMesh(sizes, names) if mesh.empty else mesh
+        if mesh.empty:
+            mesh = jax.sharding.AbstractMesh(sizes, names, (AxisType.Auto,) * len(names))
         results = jax.shard_map(
             on_device,
             mesh=mesh,
@@ -79,14 +82,17 @@ def _extended(
 ) -> jax.Array:
     """A shard between the ends of its neighbours."""
     count, size = lax.axis_size(names), array.shape[axis]
+    # `ppermute` counts devices in the mesh's order of axes, whatever the sharding's is.
+    ordered = [name for name in jax.sharding.get_abstract_mesh().axis_names if name in names]
+    grid = np.arange(count).reshape([lax.axis_size(name) for name in ordered])
+    devices = grid.transpose([ordered.index(name) for name in names]).ravel().tolist()
 
     def received(start: int, stop: int, step: int, end: float) -> list[jax.Array]:
         if start == stop:
             return []
-        pairs = [
-            (n, (n + step) % count) for n in range(count) if halo.wraps or 0 <= n + step < count
-        ]
-        part = lax.ppermute(lax.slice_in_dim(array, start, stop, axis=axis), names, pairs)
+        senders = (n for n in range(count) if halo.wraps or 0 <= n + step < count)
+        pairs = [(devices[n], devices[(n + step) % count]) for n in senders]
+        part = lax.ppermute(lax.slice_in_dim(array, start, stop, axis=axis), tuple(ordered), pairs)
         # The device without that neighbour has received zeros.
         is_outermost = lax.axis_index(names) == (0 if step > 0 else count - 1)
         return [jnp.where(is_outermost, jnp.asarray(end, part.dtype), part) if end else part]
