@@ -113,9 +113,14 @@ def _device_count(equations: Sequence[Any], devices: set[Any]) -> int:
     return max([len(devices), *counts])
 
 
-def _shardings(traced: Any, arguments: Sequence[Any], platform: str) -> Propagated | None:
+def _lowering_platform(devices: set[Any]) -> str:
+    platform = next(iter(devices)).platform
+    return "cuda" if platform == "gpu" else platform
+
+
+def _shardings(traced: Any, arguments: Sequence[Any], devices: set[Any]) -> Propagated | None:
     program = jax.jit(jaxpr_as_fun(traced)).trace(*arguments)
-    platforms = ("cuda" if platform == "gpu" else platform,)
+    platforms = (_lowering_platform(devices),)
     return propagated(lambda: program.lower(lowering_platforms=platforms).compiler_ir())
 
 
@@ -133,7 +138,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     program = Placement(
         _device_count([equation for equation, _ in equations], devices),
         in_order,
-        shardings=functools.cache(lambda: _shardings(traced, arguments, in_order[0].platform)),
+        shardings=functools.cache(lambda: _shardings(traced, arguments, devices)),
     )
     report = Report(filter(None, (_row(*found, program) for found in equations)))
     report.fusions = fusions

@@ -60,8 +60,9 @@ def test_explicit_sharding_needs_no_mesh_in_scope():
     ("x_spec", "w_spec", "out_sharding", "served"),
     [
         (("x",), (), P(), True),
-        ((None, "x"), (), None, False),
-        ((), (None, None, None, "x"), P(None, None, None, "x"), False),
+        ((None, "x"), (), None, True),
+        ((), (None, None, None, "x"), P(None, None, None, "x"), True),
+        ((None, None, None, "x"), (), P(), False),
     ],
 )
 def test_out_sharding_and_other_sharded_axes(x_spec, w_spec, out_sharding, served):

@@ -39,6 +39,13 @@ def loss(module, x, kernels, out_sharding=None):
     return jnp.sum(conv(y, kernels[2], (1, 1), [(1, 1)] * 2, (2, 2)) ** 2)
 
 
+@functools.cache
+def expected():
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        step = jax.jit(jax.grad(functools.partial(loss, lax), (0, 1)))
+        return jax.device_get(step(*arguments()))
+
+
 @contextlib.contextmanager
 def step_for(interface, mode, devices, mesh_shape=(4,)):
     """Gives the jitted gradient of the loss, and the shardings of its arguments."""

@@ -19,6 +19,9 @@ from jax.sharding import AxisType
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 
+from support import assert_close, host, normal
+from support.forcing import fusing_at_any_size
+
 DEVICES = 8
 MODES = ("auto", "explicit", "shard_map")
 INTERFACES = ("install", "optimize", "drop-in", "nn")
@@ -69,7 +72,7 @@ class Layers:
         """Of a loss, where `shard_map` splits the result over `axes`."""
         forward = jco.optimize(forward) if self.interface == "optimize" else forward
         return jax.value_and_grad(
-            lambda *a: self.summed(jnp.sin(forward(*a)).sum(), axes), arguments
+            lambda *a: self.summed(jnp.cos(forward(*a)).sum(), axes), arguments
         )
 
 
@@ -206,7 +209,7 @@ def mesh_for(mode, devices):
     return jax.sharding.Mesh(np.reshape(devices[:DEVICES], (2, 4)), BOTH, (axis_type,) * 2)
 
 
-def compiled(program, interface, mode, devices, shapes):
+def compiled(program, interface, mode, devices, shapes, dtype="float32"):
     mesh = mesh_for(mode, devices)
     step = functools.partial(program.step, Layers(interface, mode))
     if mode == "explicit" and program.defeats_lax and interface not in ("drop-in", "nn"):
@@ -215,7 +218,7 @@ def compiled(program, interface, mode, devices, shapes):
     if mode == "shard_map":
         step = jax.shard_map(step, in_specs=program.specs, out_specs=program.out_specs)
     arguments = [
-        jax.ShapeDtypeStruct(shape, "float32", sharding=jax.NamedSharding(mesh, spec))
+        jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
         for shape, spec in zip(shapes, program.specs)
     ]
     with jax.set_mesh(mesh), jco.install() if interface == "install" else contextlib.nullcontext():
@@ -258,6 +261,29 @@ def costs_by_interface(name, mode, interfaces, devices):
         interface: costs(compiled(program, interface, mode, devices, program.large))
         for interface in ("lax", *interfaces)
     }
+
+
+@functools.cache
+def _small_arguments(name):
+    """With the step's results on one device, where XLA's partitioner plays no part."""
+    rng, program = np.random.default_rng(0), PROGRAMS[name]
+    arrays = [normal(rng, shape) / 4 for shape in program.small]
+    return arrays, jax.jit(functools.partial(program.step, Layers("lax", "auto")))(*arrays)
+
+
+def on_cpu(name, mode, interfaces):
+    """Gives the costs with the host's handlers, after checking their results at the small sizes."""
+    program, devices = PROGRAMS[name], jax.devices("cpu")
+    with host.handlers(), jax.enable_x64(), fusing_at_any_size():
+        arrays, expected = _small_arguments(name)
+        # NumPy stands in for cuDNN at once, whereas each of our kernels has to be compiled.
+        with jco.options(route="auto" if name == "batch norm" else "cudnn"):
+            step = compiled(program, interfaces[0], mode, devices, program.small, "float64")
+        before = len(host.slices_run)
+        assert_close(jax.device_get(step(*arrays)), expected)
+        assert len(host.slices_run) - before == DEVICES * costs(step)["calls"] > 0
+    with host.handlers():
+        return name, mode, costs_by_interface(name, mode, interfaces, devices)
 
 
 def shortcomings(name, mode, by_interface):

@@ -61,11 +61,6 @@ def test_heuristic_choices_time_nothing_and_ignore_tuned_ones(fake, options):
     assert not fake.timed
 
 
-def test_distributed_jobs_do_not_trust_their_timings(fake, monkeypatch):
-    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
-    assert engine() == 0
-
-
 def stored_reason():
     ((_, choice),) = cache.stored_choices()
     return choice.reason

@@ -1,4 +1,4 @@
-"""Global pools as plain reductions. XLA would gather a sharded image for one window, or a scatter."""
+"""Global pools as plain reductions. XLA gathers a sharded image for one window or a scatter."""
 
 import math
 

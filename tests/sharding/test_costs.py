@@ -1,0 +1,48 @@
+"""Programs for eight devices cost no more than under lax, and give its results."""
+
+import json
+
+import pytest
+
+from support import python
+from support.sharded_programs import INTERFACES, MODES, PROGRAMS, shortcomings
+
+
+def check(found):
+    broken = [each for name, mode, costs in found for each in shortcomings(name, mode, costs)]
+    assert broken == []
+
+
+def test_on_eight_cpu_devices():
+    # Each program meets every mode and every interface, and each of those pairs meets a program.
+    cases = [
+        (name, mode, [INTERFACES[(p + m) % 4], *[INTERFACES[(p + 3) % 4]] * (m == 0)])
+        for p, name in enumerate(PROGRAMS)
+        for m, mode in enumerate(MODES)
+    ]
+    program = """
+        import json, sys
+        from support import sharded_programs
+        print(json.dumps([sharded_programs.on_cpu(*case) for case in json.loads(sys.argv[1])]))
+    """
+    printed = python(program, json.dumps(cases), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8)
+    check(json.loads(printed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_on_a_mock_topology_of_eight_gpus(name, mode, tmp_path):
+    program = """
+        import json, sys, jax
+        jax.config.update("jax_mock_gpu_topology", "1x8x1")  # Before support starts a back end.
+        from support.sharded_programs import INTERFACES, costs_by_interface
+        print(json.dumps(costs_by_interface(*sys.argv[1:], INTERFACES, jax.devices())))
+    """
+    printed = python(
+        *(program, name, mode),
+        XLA_FLAGS="--xla_gpu_shard_autotuning=false --xla_gpu_autotune_level=0",
+        JAX_CUDNN_OPS_SELECTION="heuristic",
+        JAX_CUDNN_OPS_CACHE_DIR=tmp_path,
+    )
+    check([(name, mode, json.loads(printed.splitlines()[-1]))])
