@@ -143,7 +143,7 @@ def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options
     if placement.is_probed and is_partitioned(problem, options):
         return lower(ctx, functools.partial(placeholder, problem, placement.mesh), *operands)
     choice, run, _ = decide(problem, options, placement)
-    if choice.unsupported and options.strict:
+    if choice.unsupported and options.strict and not placement.is_probed:
         raise UnsupportedError(f"only the reference route accepts {problem}: {choice.reason}")
     if choice.route != "reference":
         return lower(ctx, run, *operands)

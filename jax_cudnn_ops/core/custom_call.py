@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.errors import CudnnError
 from jax_cudnn_ops.core.problem import BATCH, Problem, Slicing, Tensor
-from jax_cudnn_ops.core.sharding import sharding_rule
+from jax_cudnn_ops.core.shardy import sharding_rule
 
 Attributes = Mapping[str, int | float | str | Sequence[int]]
 

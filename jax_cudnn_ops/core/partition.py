@@ -11,9 +11,10 @@ from jax import lax
 from jax.sharding import AxisType
 
 from jax_cudnn_ops.core.problem import BATCH, Factor, Halo, Problem, Tensor
-from jax_cudnn_ops.core.propagation import MeshAxis, Shardings, axes_in
+from jax_cudnn_ops.core.propagation import Shardings
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.core.sharding import mesh_of
+from jax_cudnn_ops.core.shardy import MeshAxis, axes_in
 
 _Axes = tuple[MeshAxis, ...]
 

@@ -12,6 +12,7 @@ from jax_cudnn_ops.core import jax_internals, propagation
 from jax_cudnn_ops.core.partition import Partition, partition_of
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.sharding import mesh_of
+from jax_cudnn_ops.core.shardy import axes_in
 
 
 class Placement(NamedTuple):
@@ -34,7 +35,7 @@ class Placement(NamedTuple):
         if (shardings := self.shardings()) is None:
             return "its sharding cannot be seen"
         calls = shardings.get(propagation.key_of(problem, self.mesh), ())
-        if self.is_exported and not any(map(propagation.axes_in, calls)):
+        if self.is_exported and not any(map(axes_in, calls)):
             return Partition(problem, self.shards)  # Its caller may yet shard the batch.
         return partition_of(problem, calls, self.mesh)
 

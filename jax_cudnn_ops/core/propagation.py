@@ -8,8 +8,8 @@ import collections
 import contextvars
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,23 +17,23 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_cudnn_ops.core import jax_internals
-from jax_cudnn_ops.core.problem import Factor, Problem
-from jax_cudnn_ops.core.sharding import sharding_rule
+from jax_cudnn_ops.core.problem import BATCH, Factor, Problem
+from jax_cudnn_ops.core.shardy import (
+    CONSTRAINT,
+    Sharding,
+    axes_in,
+    operations,
+    sharding_of,
+    sharding_rule,
+)
 
 _PLACEHOLDER, _OBSERVER = "jco_placeholder", "jco_observer"
 
 
-class MeshAxis(NamedTuple):
-    name: str
-    size: int
-    # The names and sizes of its mesh's axes. None where `shard_map` could not name it.
-    mesh: tuple[tuple[str, int], ...] | None
-
-
-Sharding = tuple[tuple[MeshAxis, ...], ...]  # For each of an array's axes.
 # Of one call: the shardings of its problem's tensors, and then of the arrays that those came from.
 Shardings = tuple[Sharding, ...]
 Propagated = Mapping[Hashable, Sequence[Shardings]]  # By `key_of` each problem.
+_Factors = Sequence[Sequence[Factor]]
 
 # The problems of the probe that this thread is lowering, with their keys.
 _probed: contextvars.ContextVar[list[tuple[Hashable, Problem]] | None]
@@ -47,10 +47,6 @@ def is_probing() -> bool:
 def key_of(problem: Problem, mesh: Any) -> Hashable:
     """JAX lowers equal equations once, so calls cannot be told apart by much more than this."""
     return problem.op, problem.tensors, frozenset(mesh.manual_axes)
-
-
-def axes_in(shardings: Iterable[Sharding]) -> set[MeshAxis]:
-    return {axis for sharding in shardings for axes in sharding for axis in axes}
 
 
 def placeholder(
@@ -94,74 +90,85 @@ mlir.register_lowering(_marker_p, _lower_marker)
 
 def _markers(module: Any, target: str) -> list[tuple[Any, int, int]]:
     """Each operation with that target, with its number and position."""
-    found = []
-
-    def visit(op: Any) -> Any:
-        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == target:
-            found.append(
-                (op, op.attributes["jco.number"].value, op.attributes["jco.position"].value)
-            )
-        return mlir.ir.WalkResult.ADVANCE
-
-    module.walk(visit)
-    return found
+    return [
+        (op, op.attributes["jco.number"].value, op.attributes["jco.position"].value)
+        for op in operations(module, "stablehlo.custom_call")
+        if op.attributes["call_target_name"].value == target
+    ]
 
 
-def _set_rule(op: Any, factors: Sequence[Sequence[Factor]]) -> None:
+def _set_rule(op: Any, factors: _Factors) -> None:
     shapes = [value.type.shape for value in (*op.operands, *op.results)]
     op.attributes["sdy.sharding_rule"] = sharding_rule(shapes, factors, len(op.operands))
 
 
-def _sharding_of(op: Any, module: Any) -> Sharding:
-    """Of its one result."""
-    if "sdy.sharding" not in op.attributes:
-        return ((),) * op.result.type.rank
-    sdy = jax_internals.shardy_dialect()
-    (found,) = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings
-    sharding = sdy.TensorShardingAttr(found)
-    mesh = sharding.mesh_or_ref
-    if isinstance(mesh, mlir.ir.FlatSymbolRefAttr):
-        mesh = mlir.ir.SymbolTable(module)[mesh.value].attributes["mesh"]
-    mesh = sdy.MeshAttr(mesh)
-    sizes = {axis.name: axis.size for axis in map(sdy.MeshAxisAttr, mesh.axes)}
-
-    def read(axis: Any) -> MeshAxis:
-        if axis.sub_axis_info is not None:
-            return MeshAxis(str(axis), sdy.SubAxisInfoAttr(axis.sub_axis_info).size, None)
-        is_reordered = bool(mesh.device_ids)
-        return MeshAxis(axis.name, sizes[axis.name], None if is_reordered else (*sizes.items(),))
-
-    return tuple(
-        tuple(axis for axis in map(read, map(sdy.AxisRefAttr, each.axes)) if axis.size > 1)
-        for each in map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
-    )
-
-
 def _propagate(
-    probe: Any, probed: Sequence[tuple[Hashable, Problem]], led_by_parameters: set[Hashable]
+    probe: Any, probed: Sequence[tuple[Hashable, Problem]], rules: Mapping[Hashable, _Factors]
 ) -> Propagated:
-    module = probe.operation.clone(ip=False)
+    """A placeholder without a rule passes on only its batch's sharding, as our custom call does."""
+    module = probe.clone(ip=False)
     for op, number, _ in _markers(module, _PLACEHOLDER):
         key, problem = probed[number]
-        factors = (
-            each if tensor.batched or key in led_by_parameters else [None] * len(each)
-            for tensor, each in zip(problem.tensors, problem.factors)
-        )
-        _set_rule(op, list(factors))
+        by_batch = [[f if f == BATCH else None for f in each] for each in problem.factors]
+        _set_rule(op, rules.get(key, by_batch))
     for op, _, _ in _markers(module, _OBSERVER):
         _set_rule(op, [range(op.result.type.rank)] * 2)
     jax_internals.propagate_shardings(module)
     calls: dict[Hashable, list[Shardings]] = collections.defaultdict(list)
     for op, number, position in _markers(module, _OBSERVER):
         of_problem = calls[probed[number][0]]
-        of_problem.append((of_problem.pop() if position else ()) + (_sharding_of(op, module),))
+        of_problem.append((of_problem.pop() if position else ()) + (sharding_of(op, module),))
     return dict(calls)
 
 
-def _axes_by_batch(problem: Problem, shardings: Shardings) -> tuple[set[MeshAxis], set[MeshAxis]]:
-    """The mesh axes that shard its tensors without a batch, and those with one."""
-    pairs = list(zip(problem.tensors, shardings))
-    return axes_in(s for t, s in pairs if not t.batched), axes_in(s for t, s in pairs if t.batched)
+def _data_parallel(
+    probe: Any, problems: Mapping[Hashable, Problem], calls: Propagated
+) -> Propagated:
+    """The problems whose batch is sharded, at some call, over every mesh axis that any call uses.
+
+    Under FSDP the parameters' shardings leak into some activations, which the user never meant. So
+    only a constraint is taken to say that such a batch gives way to another axis.
+    """
+    in_use = axes_in(s for found in calls.values() for shardings in found for s in shardings)
+    batches = {
+        problems[key].batch: sharding[0]
+        for key, found in calls.items()
+        for shardings in found
+        for tensor, sharding in zip(problems[key].tensors, shardings)
+        if tensor.batched and in_use and in_use <= set(sharding[0])
+    }
+    for op in operations(probe, CONSTRAINT):
+        if axes_in([sharding_of(op, probe)[1:]]):
+            batches.pop(op.result.type.shape[0], None)
+    return {
+        key: [
+            tuple(
+                tuple(batches[problem.batch] if f == BATCH else () for f in each)
+                for each in problem.factors
+            )
+        ]
+        for key, problem in problems.items()
+        if problem.batch in batches
+    }
+
+
+def _wider_rule(problem: Problem, calls: Sequence[Shardings]) -> _Factors:
+    """All its factors, except those of a filter that is gathered, as under FSDP."""
+    pairs = [pair for shardings in calls for pair in zip(problem.tensors, shardings)]
+    of_data = axes_in(sharding for tensor, sharding in pairs if tensor.batched)
+    is_gathered = of_data & axes_in(sharding for tensor, sharding in pairs if not tensor.batched)
+    return [
+        [None] * len(factors) if is_gathered and not tensor.batched else factors
+        for tensor, factors in zip(problem.tensors, problem.factors)
+    ]
+
+
+def _shardings_in(probe: Any, probed: Sequence[tuple[Hashable, Problem]]) -> Propagated:
+    # The batch goes first, and for most programs that is all.
+    problems, calls = dict(probed), _propagate(probe, probed, {})
+    settled = _data_parallel(probe, problems, calls)
+    rules = {key: _wider_rule(problems[key], calls[key]) for key in calls if key not in settled}
+    return {**(_propagate(probe, probed, rules) if rules else calls), **settled}
 
 
 def propagated(lower: Callable[[], Any]) -> Propagated | None:
@@ -172,17 +179,7 @@ def propagated(lower: Callable[[], Any]) -> Propagated | None:
         with jax_internals.lowering_for_shardy():
             probe = lower()
         with probe.context, mlir.ir.Location.unknown():
-            # Under FSDP a filter is gathered, so its sharding must not spread to the results.
-            calls = _propagate(probe, probed, set())
-            axes = [
-                (key, *_axes_by_batch(problem, shardings))
-                for key, problem in dict(probed).items()
-                for shardings in calls.get(key, ())
-            ]
-            if all(parameters <= data for _, parameters, data in axes):
-                return calls
-            gathered = {key for key, parameters, data in axes if parameters & data}
-            return _propagate(probe, probed, set(calls) - gathered)
+            return _shardings_in(probe.operation, probed)
     except (
         AttributeError,
         ImportError,

@@ -1,11 +1,9 @@
-"""Shardings in types and in Shardy's rules. The primitives only ever see Auto axes."""
+"""Explicit sharding. The primitives only ever see Auto axes; this is the way in and out."""
 
-import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -25,31 +23,6 @@ def is_scattered(avals: Sequence[Any], batch_axes: Sequence[int | None]) -> bool
             elif names:
                 return True
     return not of_parameters <= along_batch
-
-
-def sharding_rule(
-    shapes: Sequence[Sequence[int]], factors: Sequence[Sequence[Hashable]], operands: int
-) -> Any:
-    """Shardy's way to say that axes with the same factor, unless None, are sharded alike."""
-    # Shardy's factors are called i to z, and then z_1, z_2 and so on.
-    unused = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{n}" for n in itertools.count(1)))
-    names: dict[Hashable, str] = {}
-    sizes: dict[str, int] = {}
-
-    def name_of(factor: Hashable, size: int) -> str:
-        name = names.get(factor) or next(unused)
-        if factor is not None:
-            names[factor] = name
-        # JAX 0.10 parses sizes as int32. A whole axis is one factor, so its size hardly matters.
-        sizes.setdefault(name, min(size, 2**31 - 1))
-        return name
-
-    tensors = [f"[{', '.join(map(name_of, *pair))}]" for pair in zip(factors, shapes)]
-    taken, given = ", ".join(tensors[:operands]), ", ".join(tensors[operands:])
-    listed = ", ".join(f"{name}={size}" for name, size in sizes.items())
-    return mlir.ir.Attribute.parse(
-        f"#sdy.op_sharding_rule<({taken})->({given}) {{{listed}}}, custom>"
-    )
 
 
 def mesh_of(avals: Sequence[Any]) -> Any:

@@ -110,7 +110,10 @@ def _choice_of_job(
     hardware = f"{gpu.model} with cuDNN {gpu.cudnn_version}"
 
     def own_offer() -> agreement.Offer:
-        outcome = _own_choice(problem, variants, gpu, options)
+        try:
+            outcome = _own_choice(problem, variants, gpu, options)
+        except BrokenLibraryError as error:
+            outcome = _unsupported(warn_of(error)), False
         return agreement.Offer(*outcome, hardware, jax.process_index())
 
     offer = agreement.agreed(portable_key(problem, options, versions(variants)), own_offer)
@@ -167,6 +170,8 @@ def choose(
     try:
         return _on_gpu(problem, variants, gpu, options)
     except BrokenLibraryError as error:
+        if agreement.is_in_force():
+            raise  # The other processes will run the job's choice.
         # cuDNN loads its parts on demand. No choice is kept, or it would outlast the repair.
         return _unsupported(warn_of(error))
     except CudnnError as error:

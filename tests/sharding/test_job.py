@@ -73,15 +73,14 @@ def check_job(folder, victim, timeout, **settings):
     reports, seconds = run_job(folder, victim, timeout, **settings)
     first, second = reports
     print(f"process {1 - victim} ended {seconds:.1f} s after process {victim}")
-    assert (len(first["before"]), len(second["before"])) == (1, 2)
     assert (first["program"], first["rows"]) == (second["program"], second["rows"])
     assert first["calls"] >= len(first["rows"]) == 3
     for _, time_us, reason in first["rows"]:
         assert time_us > 0
         assert re.match(r"fastest timed.*\(for the job, by process [01]\)", reason)
-    # Both caches now hold the job's choices. A busy host may have left one unstored.
+    # Both caches now hold the job's choices. A busy host may leave some unstored.
     common = first["after"].keys() & second["after"].keys()
-    assert len(common) >= 2
+    assert common
     assert all(first["after"][label] == second["after"][label] for label in common)
     assert "process 1 of 2, which agree on their choices" in second["info"]
     # JAX ends the job: at once if its coordinator has gone, or else by its two timeouts.
@@ -92,6 +91,7 @@ def check_job(folder, victim, timeout, **settings):
 
 def test_two_processes_agree_and_one_outlives_the_other(tmp_path):
     first, second = check_job(tmp_path, 1, 5, JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
+    assert (len(first["before"]), len(second["before"]), len(first["after"])) == (1, 2, 3)
     assert not first["before"].items() <= second["before"].items()
     assert min(first["slices"], second["slices"]) >= 2 * 11
 

@@ -222,18 +222,27 @@ def test_a_batch_is_found_wherever_its_axis_began():
     assert "manual_computation" not in text
 
 
-def test_filters_that_outweigh_the_batch_are_still_gathered():
-    def loss(x, w):
-        return nn.conv(nn.conv(x, w, padding=1), 2 * w).sum()
+def test_parameters_that_outweigh_the_batch_are_still_gathered():
+    def loss(x, w, dense):
+        y = nn.conv(nn.conv(x, w, padding=1) + w[:, :1, :1, 0], 2 * w)
+        return jnp.sum((y.reshape(4, -1) @ dense) ** 2)
 
-    arrays = (
-        placed(np.ones((4, 64, 3, 3), "f4"), P("a")),
-        placed(np.ones((64, 64, 3, 3), "f4"), P("a")),
-    )
+    shapes = (4, 64, 4, 4), (64, 64, 3, 3), (256, 1024)
+    arrays = [placed(np.ones(shape, "float32"), P("a")) for shape in shapes]
     with jco.options(strict=True):
         text = cuda_text(jax.grad(loss, (0, 1)), *arrays)
     assert slices_of_calls(text) == {"2"}
     assert "manual_computation" not in text
+
+
+def test_a_constraint_may_move_the_sharding_from_the_batch_to_another_axis():
+    def layers(x, w):
+        y = lax.with_sharding_constraint(nn.conv(x, w, padding=1), P(None, None, "a"))
+        return nn.conv(y, w, stride=2, padding=1)
+
+    with jax.set_mesh(mesh_of()):
+        rows = jco.explain(layers, placed(X, P("a")), W)
+    assert ["for each device's" in row.reason for row in rows] == [False, True]
 
 
 def test_halos_are_exchanged_inside_a_partly_manual_shard_map():
