@@ -68,7 +68,8 @@ class Store:
                 self._warn(f"cannot be written ({error}); set cache_dir to a writable folder")
             elif was_timed:
                 self._warn(
-                    f"lacks a choice and cannot be written ({error}), so each start tunes again"
+                    f"lacks a choice and cannot be written ({error}), so each start tunes again; "
+                    "prepare it with this program, or set cache_dir to a writable folder"
                 )
 
     def items(self, parse: Callable[[Any, Any], T]) -> Iterator[T]:

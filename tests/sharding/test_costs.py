@@ -14,9 +14,9 @@ def check(found):
 
 
 def test_on_eight_cpu_devices():
-    # Each program meets every mode and every interface, and each of those pairs meets a program.
+    # The interfaces take turns, so each meets every mode. The manual's figures are install()'s.
     cases = [
-        (name, mode, [INTERFACES[(p + m) % 4], *[INTERFACES[(p + 3) % 4]] * (m == 0)])
+        (name, mode, [*dict.fromkeys([INTERFACES[(p + m) % 4], *["install"] * (mode == "auto")])])
         for p, name in enumerate(PROGRAMS)
         for m, mode in enumerate(MODES)
     ]
