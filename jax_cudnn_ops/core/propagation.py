@@ -20,6 +20,7 @@ from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core.problem import BATCH, Factor, Problem
 from jax_cudnn_ops.core.shardy import (
     CONSTRAINT,
+    MeshAxis,
     Sharding,
     axes_in,
     operations,
@@ -121,35 +122,40 @@ def _propagate(
     return dict(calls)
 
 
-def _data_parallel(
+def _batch_axes(
     probe: Any, problems: Mapping[Hashable, Problem], calls: Propagated
-) -> Propagated:
-    """The problems whose batch is sharded, at some call, over every mesh axis that any call uses.
+) -> dict[int, tuple[MeshAxis, ...]]:
+    """For each size of batch, the most mesh axes that shard one anywhere.
 
     Under FSDP the parameters' shardings leak into some activations, which the user never meant. So
-    only a constraint is taken to say that such a batch gives way to another axis.
+    only a constraint is taken to say that those axes move from the batch to another.
     """
-    in_use = axes_in(s for found in calls.values() for shardings in found for s in shardings)
-    batches = {
-        problems[key].batch: sharding[0]
+    seen = (
+        (problems[key].batch, sharding[0])
         for key, found in calls.items()
         for shardings in found
         for tensor, sharding in zip(problems[key].tensors, shardings)
-        if tensor.batched and in_use and in_use <= set(sharding[0])
-    }
+        if tensor.batched and sharding[0]
+    )
+    batches = dict(sorted(seen, key=lambda pair: len(pair[1])))
     for op in operations(probe, CONSTRAINT):
-        if axes_in([sharding_of(op, probe)[1:]]):
-            batches.pop(op.result.type.shape[0], None)
-    return {
-        key: [
-            tuple(
-                tuple(batches[problem.batch] if f == BATCH else () for f in each)
-                for each in problem.factors
-            )
-        ]
-        for key, problem in problems.items()
-        if problem.batch in batches
-    }
+        axes = axes_in([sharding_of(op, probe)[1:]])
+        if axes and axes & set(batches.get(size := op.result.type.shape[0], ())):
+            del batches[size]
+    return batches
+
+
+def _without_leaks(problem: Problem, shardings: Shardings, axes: tuple[MeshAxis, ...]) -> Shardings:
+    """With those mesh axes on the batch of each tensor that has one, and nowhere else in it."""
+    if any(set(axes) < set(along) for sharding in shardings for along in sharding):
+        return shardings  # The parameters are split further than the batch, which is not FSDP.
+    cleaned = (
+        (axes, *(tuple(a for a in along if a not in axes) for along in sharding[1:]))
+        if tensor.batched
+        else sharding
+        for tensor, sharding in zip(problem.tensors, shardings)
+    )
+    return (*cleaned, *shardings[len(problem.tensors) :])
 
 
 def _wider_rule(problem: Problem, calls: Sequence[Shardings]) -> _Factors:
@@ -166,9 +172,18 @@ def _wider_rule(problem: Problem, calls: Sequence[Shardings]) -> _Factors:
 def _shardings_in(probe: Any, probed: Sequence[tuple[Hashable, Problem]]) -> Propagated:
     # The batch goes first, and for most programs that is all.
     problems, calls = dict(probed), _propagate(probe, probed, {})
-    settled = _data_parallel(probe, problems, calls)
-    rules = {key: _wider_rule(problems[key], calls[key]) for key in calls if key not in settled}
-    return {**(_propagate(probe, probed, rules) if rules else calls), **settled}
+    batches = _batch_axes(probe, problems, calls)
+    in_use = axes_in(s for found in calls.values() for shardings in found for s in shardings)
+    rules = {
+        key: _wider_rule(problems[key], found)
+        for key, found in calls.items()
+        if not in_use <= set(batches.get(problems[key].batch, ()))
+    }
+    calls = dict(_propagate(probe, probed, rules) if rules else calls)
+    for key, found in calls.items():
+        if axes := batches.get(problems[key].batch):
+            calls[key] = [_without_leaks(problems[key], shardings, axes) for shardings in found]
+    return calls
 
 
 def propagated(lower: Callable[[], Any]) -> Propagated | None:

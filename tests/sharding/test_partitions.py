@@ -235,6 +235,19 @@ def test_parameters_that_outweigh_the_batch_are_still_gathered():
     assert "manual_computation" not in text
 
 
+def test_fsdp_leaves_a_spatially_sharded_batch_its_handlers():
+    def loss(x, w, bias):
+        return jnp.sum(jnp.tanh(nn.conv(x, w, padding=1) + bias) ** 2)
+
+    shapes, specs = (
+        [(2, 8, 8, 8), (8, 8, 3, 3), (2, 8, 8, 8)],
+        [P("a", None, "b"), P("a"), P(None, "a")],
+    )
+    arrays = [placed(np.ones(shape, "float32"), spec) for shape, spec in zip(shapes, specs)]
+    rows = jco.explain(jax.grad(loss, (0, 1, 2)), *arrays)
+    assert ["for each device's float32 1x8x" in row.reason for row in rows] == [True] * 3
+
+
 def test_a_constraint_may_move_the_sharding_from_the_batch_to_another_axis():
     def layers(x, w):
         y = lax.with_sharding_constraint(nn.conv(x, w, padding=1), P(None, None, "a"))
