@@ -25,6 +25,12 @@ def is_scattered(avals: Sequence[Any], batch_axes: Sequence[int | None]) -> bool
     return not of_parameters <= along_batch
 
 
+def mesh_of(avals: Sequence[Any]) -> Any:
+    """The mesh in force, or else any that the arrays are on."""
+    meshes = jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
 def keeping(axes: Sequence[int], first: Any, *others: Any) -> NamedSharding:
     """The first array's sharding along `axes` only, on the mesh that any of the arrays is on."""
     shardings = [jax.typeof(array).sharding for array in (first, *others)]

@@ -5,7 +5,19 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
-from jax_cudnn_ops.core.problem import HALVES, Sizes, Slicing, Tensor, Windowed, spell
+from jax_cudnn_ops.core.problem import (
+    BATCH,
+    CHANNELS,
+    HALVES,
+    Factor,
+    Halo,
+    Sizes,
+    Slicing,
+    Tensor,
+    Windowed,
+    spell,
+    with_entry,
+)
 
 FEW_CHANNELS = 8  # cuDNN pads fewer than this to it, for the tensor cores.
 NARROW_CHANNELS = 32  # Up to this many fill only half of cuDNN's narrowest fast tile.
@@ -162,8 +174,54 @@ class Convolution(Windowed):
         return super().axis_order(tensor)
 
     @property
-    def sharded_axes(self) -> Sequence[int]:
-        return (0,)
+    def factors(self) -> Sequence[Sequence[Factor]]:
+        # Groups are shared out whole, so they tie the channels to the features.
+        features, channels = ("features", CHANNELS) if self.groups == 1 else (CHANNELS, None)
+        spatial = range(2, self.rank + 2)
+        output: list[Factor] = [BATCH, features, *spatial]
+        tied = [BATCH, CHANNELS, *spatial], [features, channels, *[None] * self.rank], output
+        first, second, result = (tied[place] for place in self.ROLES[self.kind])
+        bias = [[features]] * self.bias
+        if self.kind == "forward":
+            return [first, second, *bias, *[output] * self.residual, result]
+        return [first, second, result, *bias]
+
+    @property
+    def extends_output(self) -> bool:
+        # A kernel gradient can take either halo. With the output's it shares the input gradient's
+        # copy, and the image's copy need not be kept from the forward pass.
+        is_cheaper = not (self.bias or self.padding_mode) and self.features <= self.channels
+        return self.kind == "input_gradient" or (self.kind == "kernel_gradient" and is_cheaper)
+
+    def halo(self, axis: int) -> Halo | None:
+        halo = super().halo(axis)
+        if not (halo and self.padding_mode):
+            return halo
+        skipped = (self.low[axis - 2] + halo.before * self.stride[axis - 2]) * self.extends_output
+        return halo._replace(wraps=True, skipped=skipped)
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if factor == "features":
+            return self._divided(count, "features")
+        if factor == CHANNELS and self.groups != 1:
+            return self._divided(count, "groups", "channels", "features")
+        if factor == CHANNELS:
+            return self._divided(count, "channels")
+        if factor == BATCH or not self.padding_mode:
+            return super().shard(factor, count)
+        assert isinstance(factor, int)
+        at = factor - 2
+        is_ring = self.padding_mode == "circular" and self.low[at] >= 0
+        if not (is_ring and self.image[at] % count == self.output[at] % count == 0):
+            return f"its padding is {self.padding_mode}"
+        part = super().shard(factor, count)
+        if isinstance(part, str):
+            return part
+        # The halos are this axis's padding, so the share must have none left.
+        image = part.image[at] + part.low[at] + max(part.overhang[at], 0)
+        return dataclasses.replace(
+            part, image=with_entry(part.image, at, image), low=with_entry(part.low, at, 0)
+        )
 
     @property
     def rounds_parts(self) -> bool:

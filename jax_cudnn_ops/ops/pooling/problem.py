@@ -2,9 +2,21 @@
 
 import dataclasses
 import math
+from typing import Self
 
 from jax_cudnn_ops.core.device_model import DeviceModel
-from jax_cudnn_ops.core.problem import Distribution, Sizes, Tensor, Windowed, spell
+from jax_cudnn_ops.core.problem import (
+    BATCH,
+    CHANNELS,
+    FLOATS,
+    Distribution,
+    Factor,
+    Sizes,
+    Tensor,
+    Windowed,
+    spell,
+    with_entry,
+)
 
 _FEWEST_WIDE_TAPS = 49
 
@@ -68,6 +80,39 @@ class Pooling(Windowed):
         if self.kind == "argmax":
             return (self.output_tensor, self.taps_tensor)
         return (self.image_tensor if self.kind == "gradient" else self.output_tensor,)
+
+    @property
+    def extends_output(self) -> bool:
+        return self.kind == "gradient"
+
+    def beyond_ends(self, tensor: Tensor) -> tuple[float, float]:
+        if tensor.dtype != self.dtype:
+            return 0, math.prod(self.window) - 1  # These taps lie outside the image.
+        if self.mode == "max" and self.kind in ("forward", "argmax"):
+            return (math.inf, math.inf) if self.negated else (-math.inf, -math.inf)
+        return 0, 0
+
+    def shard(self, factor: Factor, count: int) -> Self | str:
+        if factor in (BATCH, CHANNELS):
+            return self._divided(count, "batch" if factor == BATCH else "channels")
+        assert isinstance(factor, int)
+        at = factor - 2
+        low, overhang = self.low[at], self.overhang[at]
+        is_even = self.image[at] % count == self.output[at] % count == 0
+        is_extended = max(low, overhang) > 0 or not is_even
+        if self.mode == "avg":
+            counts_all = is_even and self.count_padding and overhang <= self.high[at]
+            ends_differ = is_extended and not (self.divisor or counts_all)
+        else:
+            padding_could_win = self.kind == "argmax" and not self.selects_as_lax and low > 0
+            needs_true_ends = self.by_value or self.dtype not in FLOATS
+            ends_differ = padding_could_win or (is_extended and needs_true_ends)
+        if self.adaptive or ends_differ:
+            return "the windows at its ends differ from the rest"
+        part = super().shard(factor, count)
+        if isinstance(part, str):
+            return part
+        return dataclasses.replace(part, high=with_entry(self.high, at, max(part.overhang[at], 0)))
 
     def tap_by_tap_us(self, hardware: DeviceModel) -> float:
         """The least time for a kernel that visits every tap of a wide window."""
