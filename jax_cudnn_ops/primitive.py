@@ -19,6 +19,7 @@ from jax_cudnn_ops.core.partition import Partition
 from jax_cudnn_ops.core.placement import Placement, placement_of
 from jax_cudnn_ops.core.problem import Problem, Slicing
 from jax_cudnn_ops.core.propagation import placeholder
+from jax_cudnn_ops.tuning import lookahead
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.selection import choose, effective_options, left_to_xla
 
@@ -152,6 +153,15 @@ def _lower_for_cuda(ctx: Any, *operands: Any, problem: Problem, options: Options
         return lower(ctx, run, *operands)
 
 
+def requests_for(problems: Sequence[Problem], options: Options) -> list[lookahead.Request]:
+    """Those that will reach the tuner."""
+    return [(p, effective_options(p, options)) for p in problems if is_partitioned(p, options)]
+
+
+def _requests(equation: Any) -> list[lookahead.Request]:
+    return requests_for([equation.params["problem"]], equation.params["options"])
+
+
 def new_primitive(
     name: str, batching_rule: Callable[..., Any] = fold_into_batch, multiple_results: bool = False
 ) -> Primitive:
@@ -174,6 +184,7 @@ def new_primitive(
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(abstract_eval)
     batching.primitive_batchers[primitive] = batch
+    lookahead.readers[primitive.name] = _requests
     mlir.register_lowering(primitive, _lower_to_reference)
     mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
     return primitive

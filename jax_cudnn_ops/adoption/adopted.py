@@ -10,9 +10,10 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jax_cudnn_ops.adoption.equations import PRIMITIVES
 from jax_cudnn_ops.adoption.graph import with_equations
-from jax_cudnn_ops.adoption.install import decisions_for, rerouted
+from jax_cudnn_ops.adoption.install import decisions_for, requests, rerouted
 from jax_cudnn_ops.core.options import Options, current_options, in_force
 from jax_cudnn_ops.primitive import lower
+from jax_cudnn_ops.tuning import lookahead
 
 adopted_p = Primitive("jco_adopted")
 
@@ -104,6 +105,12 @@ def lower_for_cuda(ctx: Any, *operands: Any, lax: Any, settings: Any, options: O
         return rerouted(lax, lax_rule, decisions_for)(ctx, *operands, **dict(settings))
 
 
+def _requests(equation: Any) -> list[lookahead.Request]:
+    with in_force(equation.params["options"]):
+        return requests(equation, *unwrapped(equation))
+
+
+lookahead.readers[adopted_p.name] = _requests
 adopted_p.def_impl(functools.partial(xla.apply_primitive, adopted_p))
 adopted_p.def_abstract_eval(
     lambda *avals, lax, settings, options: lax.abstract_eval(*avals, **dict(settings))[0]

@@ -102,6 +102,9 @@ def replace_convolution(
         replacement = Replacement(problem, left, [problem], around)
         if left != _ORDINARY:
             return replacement
-        return replace(replacement, wins=functools.partial(_wins, equation))
+        is_contested = tensor_core.leads(problem, current_options())
+        return replace(
+            replacement, wins=functools.partial(_wins, equation), is_contested=is_contested
+        )
     by_xla = functools.partial(run_on_cuda, problem, current_options())
     return Replacement(problem, None, [problem], around, functools.partial(around, [by_xla]))

@@ -4,19 +4,20 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
-from jax_cudnn_ops.adoption.equations import replacement_for
+from jax_cudnn_ops.adoption.equations import PRIMITIVES, replacement_for
 from jax_cudnn_ops.adoption.replacement import Replacement
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core.options import current_options, options
 from jax_cudnn_ops.core.placement import Placement, placement_of
 from jax_cudnn_ops.core.propagation import placeholder
 from jax_cudnn_ops.core.sharding import with_auto_axes
-from jax_cudnn_ops.primitive import Decision, decide, is_partitioned, lower
+from jax_cudnn_ops.primitive import Decision, decide, is_partitioned, lower, requests_for
+from jax_cudnn_ops.tuning import lookahead
 from jax_cudnn_ops.tuning.choice import Choice
 
 _PLATFORM = "cuda"
@@ -98,6 +99,24 @@ def rerouted(
             return lowered(replacement.fallback)
 
     return rule
+
+
+def requests(equation: Any, primitive: Any, params: Mapping[str, Any]) -> list[lookahead.Request]:
+    """What replacing one of lax's equations will ask of the tuner."""
+    operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
+    replacement = replacement_for(primitive, operands, results, params)
+    assert replacement
+    is_tuned = not replacement.left or replacement.is_contested
+    return requests_for(replacement.calls, current_options()) if is_tuned else []
+
+
+def _requests_if_installed(equation: Any) -> list[lookahead.Request]:
+    return (
+        requests(equation, equation.primitive, equation.params) if _state.value.is_in_force else []
+    )
+
+
+lookahead.readers.update(dict.fromkeys(PRIMITIVES, _requests_if_installed))
 
 
 def _switch(is_in_force: bool) -> bool:

@@ -49,11 +49,21 @@ def devices_being_lowered_for() -> Sequence[Any]:
     return ()
 
 
+def _lowering_arguments() -> dict[str, Any]:
+    code = mlir.lower_jaxpr_to_module.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame.f_locals for frame in frames if frame.f_code is code), {})
+
+
+def jaxpr_being_lowered() -> Any:
+    """The whole program that this thread is lowering. None if that cannot be told."""
+    return _lowering_arguments().get("jaxpr")
+
+
 def lower_again() -> Any:
     """A new MLIR module for the program that this thread is lowering."""
     lower: Any = mlir.lower_jaxpr_to_module
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    given = next((frame.f_locals for frame in frames if frame.f_code is lower.__code__), {})
+    given = _lowering_arguments()
     # By now JAX has used these up. They do not bear on shardings.
     undonated = {"donated_args": [False] * len(given["in_avals"]), "input_output_aliases": None}
     names = inspect.signature(lower).parameters.keys() - undonated.keys()

@@ -95,6 +95,11 @@ def remembered(
         return choice, is_lasting
 
 
+def is_known(problem: Problem, options: Options, gpu: Gpu, versions: Any) -> bool:
+    key, store = _key(problem, options, gpu, versions), _store(options)
+    return (options.cache_dir, _text(key)) in _memory or bool(store and store.read(key, bool))
+
+
 def adopt(problem: Problem, options: Options, gpu: Gpu, versions: Any, choice: Choice) -> None:
     """Keeps the job's choice over this process's, so the next job lowers the same program."""
     key, store = _key(problem, options, gpu, versions), _store(options)

@@ -7,11 +7,13 @@ import hashlib
 from collections.abc import Sequence
 
 from jax_cudnn_ops import _extension as extension
-from jax_cudnn_ops.core.custom_call import Call
+from jax_cudnn_ops.core.custom_call import Call, handler_accepts
 from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.tuning.store import Store
+
+_SECONDS_A_KERNEL = 6  # The tuner would not wait longer for one.
 
 atexit.register(extension.stop_compiling)
 
@@ -19,6 +21,12 @@ atexit.register(extension.stop_compiling)
 def compile_within(seconds: float, calls: Sequence[Call], gpu: Gpu) -> list[bool]:
     """Compiles our kernels in parallel, and says which were done in time."""
     return extension.compile_kernels([call.attributes for call in calls], gpu.architecture, seconds)
+
+
+def compile_later(calls: Sequence[Call], gpu: Gpu) -> None:
+    """Compiles our kernels whenever a core has none that is awaited."""
+    kernels = [call.attributes for call in calls if handler_accepts(call)]
+    extension.compile_kernels_later(kernels, gpu.architecture, _SECONDS_A_KERNEL)
 
 
 def digest_of(text: str) -> str:

@@ -20,6 +20,7 @@ from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.faults import Faults
 from jax_cudnn_ops.tuning.heuristic import ahead_of_time, first_trusted
+from jax_cudnn_ops.tuning.lookahead import look_ahead
 from jax_cudnn_ops.tuning.memory import NoRoomError, free_for_programs
 from jax_cudnn_ops.tuning.search import fastest
 from jax_cudnn_ops.tuning.validation import validated
@@ -68,6 +69,8 @@ def _select(
 ) -> Outcome:
     """The choice, and whether a less busy host would have had no other route to choose."""
     faults = Faults()
+    if options.selection != "heuristic":
+        look_ahead(gpu)
     selector = first_trusted if options.selection == "heuristic" else fastest
     choice = selector(variants, gpu, options, faults) or _no_candidate(options)
     if choice.unsupported and faults.first_cause:

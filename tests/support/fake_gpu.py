@@ -9,7 +9,7 @@ import jax
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.gpu import Gpu
-from jax_cudnn_ops.tuning import selection, timing, verification
+from jax_cudnn_ops.tuning import lookahead, selection, timing, verification
 
 
 @dataclasses.dataclass
@@ -32,6 +32,7 @@ class FakeGpu:
         self.checked = []  # The same.
         self.kernel, self.kernel_seconds = Engine(5), 0  # Each of ours, and its time to compile.
         self.by_tile = {}  # Those of our kernels that differ.
+        self.awaited, self.compiled_later = [], []  # Our kernels' calls.
         self.has_room = True  # For timing.
         self.checkable_batch = math.inf
         self.gpu = Gpu(jax.devices("cpu")[0], 0, "Fake GPU", 90, 91900)
@@ -46,8 +47,12 @@ class FakeGpu:
         monkeypatch.setattr(selection, "ensure_compiled", lambda *_: None)
         monkeypatch.setattr(timing, "Bench", self._bench)
         monkeypatch.setattr(timing, "compile_within", self._compile)
+        monkeypatch.setattr(
+            lookahead, "compile_later", lambda calls, _: self.compiled_later.extend(calls)
+        )
 
     def _compile(self, seconds, calls, gpu):
+        self.awaited += calls
         return [self.kernel_seconds <= seconds] * len(calls)
 
     def _allocate(self, gpu, batch):

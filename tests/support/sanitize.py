@@ -98,9 +98,13 @@ def problems(seeds, rng):
     # The kernels that use shared memory, which few of those problems reach.
     makers = any_direct, large_windows, any_tensor_core
     for make, kind, _ in itertools.product(makers, KINDS, range(3 * seeds)):
-        yield dataclasses.replace(
-            make(rng), kind=kind, bias=kind == "kernel_gradient" and pick(rng, False, True)
-        )
+        fused = {"bias": True}, {"bias": True, "input_activation": "elu"}
+        if kind == "forward":
+            fused += (
+                {"bias": True, "residual": True, "activation": "silu", "is_derivative": True},
+            )
+        fields = {} if kind == "input_gradient" else pick(rng, {}, *fused)
+        yield dataclasses.replace(make(rng), kind=kind, **fields)
 
 
 def own_calls(seeds):

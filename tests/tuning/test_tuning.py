@@ -1,5 +1,6 @@
 """The tuner's decisions and its memory, against a fake GPU."""
 
+import contextlib
 import dataclasses
 import re
 import weakref
@@ -216,6 +217,26 @@ def test_an_engine_that_compiles_too_slowly_is_abandoned_unless_it_is_the_only_o
     jco.clear_cache()
     fake.engines = [slow]
     assert engine(selection="exhaustive") == 0
+
+
+@pytest.mark.parametrize("way", [jco.optimize, jco.install], ids=["optimize", "install"])
+def test_a_programs_kernels_are_compiled_ahead_unless_their_choices_are_known(fake, way):
+    def loss(x, w, v):
+        x = jax.jit(
+            lambda x: jax.lax.conv_general_dilated(x, w, [1], "SAME", feature_group_count=8)
+        )(x)
+        return nn.conv(x, v, groups=8).sum()
+
+    def lower(taps):
+        fake.awaited, fake.compiled_later = [], []
+        shapes = (2, 8, 64), (8, 1, 3), (8, 1, taps)
+        step = jax.value_and_grad(way(loss) if way is jco.optimize else loss, 1)
+        with contextlib.nullcontext() if way is jco.optimize else way():
+            cuda_text(step, *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
+        assert fake.compiled_later == fake.awaited
+        return len({call.attributes["problem"] for call in fake.compiled_later})
+
+    assert (lower(4), lower(5)) == (4, 2)
 
 
 def test_no_engine_is_started_on_thousands_of_groups_that_our_kernel_runs_well(fake):
