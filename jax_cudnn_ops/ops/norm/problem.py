@@ -97,7 +97,7 @@ class ChannelNorm(Norm):
         return (self.y,) if self.kind == "tangent" else (self.sums, self.sums)
 
     def combined(self, parts: Sequence[jax.Array]) -> list[jax.Array]:
-        if self.kind == "moments":
+        if parts and self.kind == "moments":
             return [moment[0] for moment in pooled(parts[0], parts[1], 0)]
         return super().combined(parts)
 
