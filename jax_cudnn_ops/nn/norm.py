@@ -1,7 +1,6 @@
 """Batch, group, instance, layer and RMS norms, as PyTorch defines them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Hashable
 from typing import Any
@@ -66,12 +65,12 @@ class _NormArguments(Arguments):
     def run(self, body: Any, positions: range, *static: Hashable) -> Any:
         """`body` gives the result, which is sharded as x is, and any running statistics.
 
-        It merges the axes `positions`, which would lose their sharding, so it gets those in shards.
+        Our kernels need the axes `positions` whole, so where those are sharded it runs on shards.
         """
         as_x = keeping(range(self.x.ndim), self.x, *self.arrays.values())
         spec = keeping(positions, self.x).spec
         if jax.tree.leaves(spec.partitions):
-            body, static = _in_shards, (body, spec, *static)
+            body, static = _in_shards, (body, spec, positions, *static)
         shardings = as_x, jax.NamedSharding(as_x.mesh, jax.P())
         return with_auto_axes(staged(body, current_options(), *static), shardings, self.arrays)
 
@@ -89,15 +88,18 @@ class _Statistics:
         return dataclasses.replace(self, axis_name=(*jax.tree.leaves(self.axis_name), *names))
 
 
-def _in_shards(options: Options, body: Any, spec: jax.P, problem: Norm, *rest: Any) -> Any:
+def _in_shards(
+    options: Options, body: Any, spec: jax.P, axes: range, problem: Norm, *rest: Any
+) -> Any:
     *statistics, arrays = rest
     names = tuple(jax.tree.leaves(spec.partitions))
-    merged = "outer" if isinstance(problem, RowNorm) else "length"
-    count = math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in names)
-    share = dataclasses.replace(problem, **{merged: getattr(problem, merged) // count})
-    joined = (how.over(names) for how in statistics)
+
+    def on_device(shards: Named) -> Any:
+        share = dataclasses.replace(problem, positions=shards["x"].shape[axes.start : axes.stop])
+        return body(options, share, *(how.over(names) for how in statistics), shards)
+
     return jax.shard_map(
-        functools.partial(body, options, share, *joined),
+        on_device,
         in_specs=({name: spec if name in ("x", "residual") else jax.P() for name in arrays},),
         out_specs=(spec, jax.P()),
         axis_names=set(names),
@@ -151,9 +153,9 @@ def _channel_problem(call: _NormArguments, channels_last: bool) -> ChannelNorm:
     batch, *rest = call.x.shape
     channels = rest.pop(-1 if channels_last else 0)
     call.require_shape((channels,), "weight", "bias", *_RUNNING)
-    length = math.prod(rest)
-    outer, inner = (1, channels) if channels_last or length == 1 else (channels, 1)
-    return ChannelNorm(batch=batch, outer=outer, length=length, inner=inner, **call.common_fields())
+    outer, inner = (1, channels) if channels_last or math.prod(rest) == 1 else (channels, 1)
+    sizes: dict[str, Any] = {"batch": batch, "outer": outer, "positions": (*rest,), "inner": inner}
+    return ChannelNorm(**sizes, **call.common_fields())
 
 
 def _with_running_statistics(
@@ -280,8 +282,8 @@ def _row_norm(call: _NormArguments, normalized_shape: Any, eps: Any, centered: b
     batch, *outer = call.x.shape[: -len(shape)] or (1,)
     problem = RowNorm(
         batch=batch,
-        outer=math.prod(outer),
-        length=math.prod(shape),
+        positions=tuple(outer),
+        row=shape,
         centered=centered,
         eps=call.eps(eps),
         residual="residual" in call.arrays,

@@ -18,6 +18,7 @@ from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.diagnostics import explain
 
 from support import assert_close, cuda_text, host, normal, with_gradients
+from support.forcing import fusing_at_any_size
 
 rng = np.random.default_rng(0)
 # Rounding gives the maxima ties, and the offset would let a padding of zeros win.
@@ -136,6 +137,37 @@ def test_norms_keep_the_explicit_sharding_of_the_axes_that_they_merge(layer):
     text, slices = compared(layer, P("a", None, "b"), AxisType.Explicit)
     assert slices == 4 * 2
     assert "all-gather" not in text
+
+
+def by_hand(axes, x, w):
+    return (x - x.mean(axes, keepdims=True)) * lax.rsqrt(x.var(axes, keepdims=True) + 0.1)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: nn.batch_norm(x, None, None, w[0, :, 0, 0], training=True),
+        lambda x, w: nn.layer_norm(x, 12),
+        jco.optimize(functools.partial(by_hand, (2, 3))),
+        jco.optimize(functools.partial(by_hand, 3)),
+    ],
+    ids=["batch", "layer", "fused instance", "fused layer"],
+)
+def test_a_norm_is_not_gathered_along_any_axis(layer, request):
+    # Each merges the sharded axis with the one before it, for its kernel.
+    spec = P(None, None, "a") if "layer" in request.node.name else P(None, None, None, "a")
+    with fusing_at_any_size():
+        assert [row.route for row in jco.explain(layer, placed(X, spec), W)][:1] == ["reference"]
+        assert "all-gather" not in compared(layer, spec)[0]
+
+
+def test_optimize_leaves_a_resize_along_an_explicitly_sharded_axis():
+    def resize(x):
+        return jax.image.resize(x, (*x.shape[:3], 2 * x.shape[3]), "linear")
+
+    x = placed(X, ROWS, AxisType.Explicit)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_close(jax.jit(jco.optimize(resize))(x), jax.jit(resize)(x))
 
 
 def test_running_statistics_count_every_devices_positions():

@@ -77,7 +77,7 @@ def _problem(x: Value, span: Span, small: Iterable[Broadcast | None]) -> Channel
         result_dtype=dtype,
         batch=batch,
         outer=x.aval.size // (batch * span.stop),
-        length=span.length,
+        positions=span.axes_of(x.aval.shape),
         inner=span.start,
         over_batch=batch > 1 and all(each.is_constant_along(samples) for each in small if each),
     )

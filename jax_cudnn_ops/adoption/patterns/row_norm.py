@@ -195,7 +195,9 @@ def match(graph: Graph, sums: list[Sum], links: list[Link], least: int) -> Match
         return None
     rows = x.aval.size // spans[0].length
     batch, dtype = math.gcd(rows, x.aval.shape[0]), x.aval.dtype.name
-    sizes: dict[str, Any] = {"batch": batch, "outer": rows // batch, "length": spans[0].length}
+    positions = Span(spans[0].length, x.aval.size // batch).axes_of(x.aval.shape)
+    row = spans[0].axes_of(x.aval.shape)
+    sizes: dict[str, Any] = {"batch": batch, "positions": positions, "row": row}
     problem = RowNorm(
         kind="forward", dtype=dtype, result_dtype=dtype, centered=True, eps=0, **sizes
     )

@@ -74,6 +74,8 @@ def _resize_method(node: Node) -> str | None:
         return None
     if not _factors(x.aval.shape, shape := node.output.aval.shape) or x.aval.shape == shape:
         return None
+    if is_scattered([x.aval], [0]):  # JAX cannot trace every method on such a type.
+        return None
     return _resizes(x.aval, shape).get(str(node.params["jaxpr"]))
 
 
@@ -150,7 +152,7 @@ def replace_resizes(graph: Graph) -> Iterator[Fusion]:
         axes = range(grown[0], grown[-1] + 1)
         reason: str | None
         if len(axes) > 3 or is_scattered([x.aval], [0 if axes.start else None]):
-            reason = "it resizes over 3 axes, or is sharded along another axis than the batch"
+            reason = "it resizes over 3 axes, or along a sharded one"
         elif is_small(node.output):
             reason = TOO_SMALL
         else:

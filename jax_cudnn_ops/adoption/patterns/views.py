@@ -1,5 +1,6 @@
 """Sees through reshapes and broadcasts, by where elements lie in row-major order."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -28,6 +29,12 @@ class Span(NamedTuple):
 
     def overlaps(self, other: "Span") -> bool:
         return max(self.start, other.start) < min(self.stop, other.stop)
+
+    def axes_of(self, shape: Sizes) -> Sizes:
+        """Its length, cut where the axes of that shape meet."""
+        strides = (math.prod(shape[axis:]) for axis in range(len(shape)))
+        cuts = {*self, *(n for n in strides if n % self.start == self.stop % n == 0)}
+        return tuple(a // b for a, b in itertools.pairwise(sorted(cuts, reverse=True)))
 
 
 def collapsed(shape: Sizes, *spans: Span) -> list[int]:

@@ -112,7 +112,7 @@ def _describe_rows(problem: RowNorm, options: Options, settings: Attributes) -> 
 
 def _propose_rows(problem: RowNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     """The two best sizes of team, each in more and in fewer blocks."""
-    rows, is_gradient = problem.batch * problem.outer, problem.kind == "gradient"
+    rows, is_gradient = problem.rows, problem.kind == "gradient"
     lanes = widest_lanes(problem.length, problem.dtype, problem.result_dtype)
 
     def packs(team: int) -> int:

@@ -1,6 +1,7 @@
 """The two kinds of norm: those that sum over positions, and those that sum along a row."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -13,20 +14,20 @@ from jax_cudnn_ops.ops.norm.moments import pooled
 class Norm(Problem):
     """A "tangent" takes the forward operands and then their tangents; a "gradient", a cotangent."""
 
-    outer: int
-    length: int  # Of the axis that is summed.
+    # The kernels merge these axes. A reshape outside would lose the sharding of all but the first.
+    positions: Sizes
     result_dtype: str
     activation: str | None = None
     slope: float = 0.0
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.batch, self.outer, self.length)
+        raise NotImplementedError
 
     @property
     def count(self) -> int:
         """Of the terms in a sum."""
-        return self.length
+        raise NotImplementedError
 
     @property
     def x(self) -> Tensor:
@@ -47,13 +48,14 @@ class Norm(Problem):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ChannelNorm(Norm):
-    """The sums of a batch, group or instance norm, along the third axis of four.
+    """The sums of a batch, group or instance norm, of (batch, outer, *positions, inner).
 
     "moments" gives means and variances. The other kinds are derivatives of
     activation((x - center) * scale + offset); "gradient" gives those of the scale and the offset.
     Plain JAX combines them over groups and over named axes.
     """
 
+    outer: int
     inner: int
     over_batch: bool = False  # The sums also run over the first axis.
 
@@ -63,16 +65,20 @@ class ChannelNorm(Norm):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*super().shape, self.inner)
+        return (self.batch, self.outer, *self.positions, self.inner)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.positions)
 
     @property
     def sums(self) -> Tensor:
-        shape = 1 if self.over_batch else self.batch, self.outer, 1, self.inner
+        shape = tuple(1 if axis in self.axes else size for axis, size in enumerate(self.shape))
         return Tensor(shape, summed_as(self.dtype), batched=not self.over_batch)
 
     @property
     def axes(self) -> Sizes:
-        return (0, 2) if self.over_batch else (2,)
+        return (0,) * self.over_batch + tuple(range(2, 2 + len(self.positions)))
 
     @property
     def count(self) -> int:
@@ -83,7 +89,7 @@ class ChannelNorm(Norm):
         """The axes before the inner one, as three of which the middle one is not summed."""
         if not self.over_batch:
             return 1, self.batch * self.outer, self.length
-        return (1, 1, self.count) if self.outer == 1 else self.shape[:3]
+        return (1, 1, self.count) if self.outer == 1 else (self.batch, self.outer, self.length)
 
     @property
     def operands(self) -> tuple[Tensor, ...]:
@@ -107,8 +113,9 @@ class ChannelNorm(Norm):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowNorm(Norm):
-    """activation(normalised x * weight + bias + residual), along the last axis."""
+    """activation(normalised x * weight + bias + residual), along the last axes."""
 
+    row: Sizes
     centered: bool  # A layer norm is, and an RMS norm is not.
     eps: float
     residual: bool = False
@@ -116,6 +123,22 @@ class RowNorm(Norm):
     @property
     def name(self) -> str:
         return "layer_norm" if self.centered else "rms_norm"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.batch, *self.positions, *self.row)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.row)
+
+    @property
+    def rows(self) -> int:
+        return self.batch * math.prod(self.positions)
+
+    @property
+    def count(self) -> int:
+        return self.length
 
     @property
     def primals(self) -> tuple[Tensor, ...]:

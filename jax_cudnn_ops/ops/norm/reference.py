@@ -39,11 +39,14 @@ def by_row(problem: RowNorm, *operands: jax.Array) -> Arrays:
     def forward(
         x: jax.Array, weight: jax.Array, bias: jax.Array, *residual: jax.Array
     ) -> jax.Array:
-        x = widened(x)
+        x, axes = widened(x), tuple(range(-len(problem.row), 0))
         for _ in range(2 * problem.centered):  # As the kernel does, for a large mean.
-            x -= x.mean(2, keepdims=True)
-        x *= lax.rsqrt(jnp.square(x).mean(2, keepdims=True) + problem.eps)
-        z = sum(map(widened, residual), x * weight[None, None] + bias[None, None])
+            x -= x.mean(axes, keepdims=True)
+        x *= lax.rsqrt(jnp.square(x).mean(axes, keepdims=True) + problem.eps)
+        weight, bias = (
+            lax.broadcast_to_rank(each.reshape(problem.row), x.ndim) for each in (weight, bias)
+        )
+        z = sum(map(widened, residual), x * weight + bias)
         return activate(problem.activation, z, slope=problem.slope).astype(problem.result_dtype)
 
     primals, directions = operands[: len(problem.primals)], operands[len(problem.primals) :]
