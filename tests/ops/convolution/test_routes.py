@@ -65,6 +65,7 @@ def check(route, rewrite, problem, rng, spoil=lambda source: None):
 def test_every_rewrite_of_a_float_convolution_is_forced_here():
     # test_rewrites.py has the first three, and test_padding_modes.py the others.
     elsewhere = {"unfused", "in_floats", "as_forward", "padded", "as_circular_forward"}
+    elsewhere.add("activated_first")  # It is forced with what the kernels fuse.
     assert {rewrite for _, rewrite in CLASSES} - {None} == set(OPERATION.rewrites) - elsewhere
 
 
@@ -93,6 +94,38 @@ def test_the_tensor_core_kernels(seed):
     while (problem := any_tensor_core(rng)).is_empty:
         pass
     check("tensor_core", None, dataclasses.replace(problem, kind=KINDS[seed % 3]), rng)
+
+
+FUSED = [
+    ("kernel", None, {"bias": True, "residual": True, "activation": "leaky_relu", "slope": 0.3}),
+    ("kernel", None, {"bias": True, "residual": True, "activation": "gelu", "is_derivative": True}),
+    ("kernel", None, {"kind": "kernel_gradient", "bias": True}),
+    ("kernel", "activated_first", {"input_activation": "relu6"}),
+    ("tensor_core", None, {"input_activation": "silu", "residual": True}),
+    (
+        "tensor_core",
+        None,
+        {"kind": "kernel_gradient", "input_activation": "leaky_relu", "input_slope": 0.5},
+    ),
+]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS**2))
+@pytest.mark.parametrize(("route", "rewrite", "fields"), FUSED)
+def test_what_the_kernels_fuse(route, rewrite, fields, seed):
+    rng = np.random.default_rng([22, seed, FUSED.index((route, rewrite, fields))])
+    while (problem := (any_direct if route == "kernel" else any_tensor_core)(rng)).is_empty:
+        pass
+    problem = dataclasses.replace(problem, **{"kind": "forward", **fields})
+    operands = [normal(rng, tensor.shape, tensor.dtype) for tensor in problem.operands]
+    run, before = forced(route, rewrite, problem, Slicing(), rng), len(host.slices_run)
+    with host.handlers(on_gpu=ON_GPU):
+        actual = jax.device_get(jax.jit(run)(*operands))
+    wide = dataclasses.replace(problem, dtype="float64", result_dtype="float64")
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = reference(wide, *(jnp.asarray(operand, "float64") for operand in operands))
+    assert len(host.slices_run) > before
+    assert_close(actual, expected, "tf32" if route != "kernel" and problem.uses_tf32 else None)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
