@@ -141,9 +141,9 @@ def test_cudnns_32_bit_functions_leave_a_huge_sample_to_xla(layer):
         lowered(layer, (1, 8, 2**14, 2**14), route="cudnn", strict=True)
 
 
-def test_no_kernel_of_ours_gets_an_axis_that_it_cannot_count():
+def test_no_route_gets_an_axis_that_it_cannot_count():
     shapes = (1, 3, 2**31 + 8), (16, 3, 7)
-    assert "@jax_cudnn_ops_kernel" not in lowered(lambda x, w: nn.conv(x, w, stride=2), *shapes)
+    assert "@jax_cudnn_ops" not in lowered(lambda x, w: nn.conv(x, w, stride=2), *shapes)
     assert "@jax_cudnn_ops_kernel" not in lowered(lambda x: nn.avg_pool(x, 2), shapes[0])
     dilated = functools.partial(nn.max_pool, kernel_size=(1, 2), dilation=(2**40, 1))
     assert "@jax_cudnn_ops_kernel" not in lowered(dilated, (1, 3, 8, 8))

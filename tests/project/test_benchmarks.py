@@ -54,7 +54,7 @@ def test_a_block_is_the_same_in_flax_and_pytorch(full):
     module, flax = torch_blocks.Chain(block), flax_blocks.Chain(block)
     variables = jax.jit(flax.init)(jax.random.key(0), *inputs)
     for layer in (m for m in module.modules() if isinstance(m, torch.nn.Conv1d | torch.nn.Conv2d)):
-        kernel = np.moveaxis(variables["params"]["Conv_0"]["kernel"], (-1, -2), (0, 1))
+        kernel = np.moveaxis(np.array(variables["params"]["Conv_0"]["kernel"]), (-1, -2), (0, 1))
         layer.load_state_dict({"weight": torch.tensor(kernel), "bias": torch.zeros(channels)})
     step = flax_blocks.step_of(block, jco.optimize)
     y, *_ = jax.eval_shape(step, variables, np.zeros(block.output_shape), *inputs)

@@ -311,7 +311,9 @@ def test_a_sharded_program_is_exported_and_lowers_to_the_same_text_each_time(spe
     with jco.options(route="cudnn"):
         # JAX's compilation cache is keyed on that text.
         assert layer().lower(*arrays).as_text() == layer().lower(*arrays).as_text()
-        exported = jax.export.export(layer(), disabled_checks=jco.export_checks())(*arrays)
+        exported = jax.export.export(
+            layer(), platforms=["cpu"], disabled_checks=jco.export_checks()
+        )(*arrays)
     loaded, before = jax.export.deserialize(exported.serialize()), len(host.slices_run)
     assert_close(jax.device_get(jax.jit(loaded.call)(*arrays)), depthwise(X, W))
     assert len(host.slices_run) == before + 4

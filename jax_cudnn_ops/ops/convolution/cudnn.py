@@ -18,6 +18,7 @@ from jax_cudnn_ops.ops.convolution import direct
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 
 _BEST_ALIGNMENT = 16
+_LONGEST_AXIS = 2**30  # Engine 0 counts positions in 32 bits, and then reads out of bounds.
 _MANY_GROUPS = 1000
 # With under 8 channels or features, its engines reach at most this many times our kernels' rate.
 _FEW_CHANNEL_RATE = 40 / 22
@@ -26,12 +27,14 @@ _FEW_CHANNEL_RATE = 40 / 22
 def _refusal(problem: Convolution, options: Options) -> str | None:
     int8 = problem.dtype == "int8" and problem.result_dtype != "int8"
     pads = zip(problem.low + problem.high, problem.span * 2)
+    padded = map(sum, zip(problem.image, problem.low, problem.high))
     return first_reason(
         {
             f"cuDNN takes 1 to 3 spatial axes, not {problem.rank}": not 1 <= problem.rank <= 3,
             f"cuDNN has no convolution for {problem.dtype}": not (problem.dtype in FLOATS or int8),
             "cuDNN's int8 convolution is forward and channels-last only": int8
             and not (problem.kind == "forward" and problem.channels_last),
+            "cuDNN takes axes under 2^30": any(size >= _LONGEST_AXIS for size in padded),
             "cuDNN pads only with zeros": problem.padding_mode is not None,
             "cuDNN has no such epilogue": problem.activation not in (None, *CUDNN_ACTIVATIONS)
             or problem.is_derivative
