@@ -47,7 +47,7 @@ SMOOTH = [
     (jax.nn.sigmoid, "sigmoid"),
     (silu, None),
     (tanh, None),
-    (functools.partial(jax.nn.elu, alpha=0.5), None),
+    (lambda x: jnp.where(x > 0, x, 0.5 * jnp.expm1(2 * jnp.minimum(x, 0))), None),
     (lambda x: x * lax.stop_gradient(jax.nn.sigmoid(x)), None),
 ]
 KINKED = [
@@ -56,6 +56,7 @@ KINKED = [
     (functools.partial(jax.nn.leaky_relu, negative_slope=0.25), "leaky_relu"),
     (lambda x: jnp.where(x > 0, x, 0.125 * x), "leaky_relu"),
     (relu, None),
+    (functools.partial(jax.nn.elu, alpha=0.5), None),
     (lambda x: jnp.maximum(x, 0), "relu"),
     (lambda x: jnp.maximum(x, 0.1), None),
     (functools.partial(jax.nn.leaky_relu, negative_slope=-0.5), None),
