@@ -22,6 +22,8 @@ class Operation:
     # A choice applies at most one rewrite of each stage, in this order. It is stored by their
     # names, so rewrites that could once be combined must stay in different stages.
     stages: Sequence[Sequence[Rewrite]] = ()
+    # Stored choices may still name these, and are then made again.
+    retired_rewrites: Sequence[str] = ()
     # Why XLA should run a problem even if a route could. A custom call ends XLA's fusion.
     left_to_xla: Callable[[Any, Options], str | None] = lambda problem, options: None
     # cuda_reference(problem, options, *operands), where XLA's GPU back end needs another formula.

@@ -22,8 +22,8 @@ from support.fake_gpu import FakeGpu
 from support.stored_layers import LAYERS
 
 pytestmark = pytest.mark.filterwarnings("error:jax_cudnn_ops")
-# How many of a layer's passes are tuned again, because a route or rewrite is new or has changed.
-OUTDATED = {"stem": 3, "wide_stem": 3, "to_rgb": 1}
+# How many of a layer's passes are tuned again, because a route or rewrite is new, changed or gone.
+OUTDATED = {"grouped": 3, "stem": 3, "wide_stem": 3, "to_rgb": 1}
 
 
 @pytest.fixture

@@ -109,7 +109,6 @@ CLASSES = {
     ("cudnn", "wider_space_to_depth"): stem,
     ("cudnn", "folded_rows"): narrow,
     ("cudnn", "folded_outputs"): narrow,
-    ("cudnn", "merged_groups"): grouped,
     ("cudnn", "other_layout"): narrow,
     ("cudnn", "in_float32"): lambda rng: layer(rng, 2, 8, 8, (3, 3), dtypes=HALVES),
     ("cudnn", "evenly_padded"): lambda rng: layer(

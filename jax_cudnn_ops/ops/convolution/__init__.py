@@ -31,6 +31,7 @@ OPERATION = Operation(
     reference.run,
     routes=(cudnn.ROUTE, banded.ROUTE, direct.ROUTE, tensor_core.ROUTE),
     stages=rewrites.STAGES,
+    retired_rewrites=("merged_groups",),
     left_to_xla=lambda problem, options: fft.REASON if fft.suits(problem, options) else None,
     cuda_reference=run_on_cuda,
     partitioned_reference=partitioned.run,

@@ -1,6 +1,6 @@
 """Repairs the NaNs that added zeros cause, by csrc/kernels/convolution/nan_repair.cu.
 
-Folded, merged and banded filters hold zeros that the true filter lacks. Zero times infinity is NaN,
+Folded and banded filters hold zeros that the true filter lacks. Zero times infinity is NaN,
 which would then reach positions, or whole groups, that do not depend on that infinity.
 """
 

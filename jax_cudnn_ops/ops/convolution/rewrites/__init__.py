@@ -19,7 +19,6 @@ STAGES = (
         Rewrite(widening.wider_space_to_depth, first_release_number=2),
         Rewrite(widening.folded_rows, first_release_number=2),
         Rewrite(widening.folded_outputs, first_release_number=2),
-        Rewrite(widening.merged_groups, first_release_number=2),
         Rewrite(padding.evenly_padded, first_release_number=1),
     ),
     (

@@ -1,4 +1,4 @@
-"""Moves positions or groups into a convolution's channels. widening.py says when, and how many."""
+"""Moves positions into a convolution's channels. widening.py says when, and how many."""
 
 import functools
 import itertools
@@ -28,9 +28,6 @@ class _Map(NamedTuple):
 
     into: Callable[[jax.Array], jax.Array]
     back: Callable[[jax.Array], jax.Array]
-
-
-_UNCHANGED = _Map(lambda array: array, lambda array: array)
 
 
 def _mapped(
@@ -175,18 +172,3 @@ def folded(problem: Convolution, image_factors: Sizes, output_factors: Sizes) ->
     )
     weights = math.prod(new.window) * math.prod(image_factors)
     return _mapped(problem, new, maps, traffic, weights > math.prod(problem.window))
-
-
-def merged(problem: Convolution) -> Rewritten:
-    """Joins the groups into one, whose filter is block-diagonal."""
-    new, groups = replace(problem, groups=1), problem.groups
-    own = np.repeat(np.eye(groups, dtype=bool), problem.features // groups, 0)
-    own = own.reshape(*own.shape, *[1] * (problem.rank + 1))
-
-    def spread(w: jax.Array) -> jax.Array:
-        return jnp.where(own, w[:, None], 0).reshape(new.filter_tensor.shape)
-
-    def collect(wide: jax.Array) -> jax.Array:
-        return jnp.where(own, wide.reshape(problem.features, groups, -1, *problem.window), 0).sum(1)
-
-    return _mapped(problem, new, (_UNCHANGED, _Map(spread, collect), _UNCHANGED), 0, True)

@@ -6,24 +6,17 @@ from dataclasses import replace
 from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, NARROW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.rewrites.folding import folded, merged
-
-_WIDEST_DENSE = 1024
-_MOST_GROUPS_DENSE = 32
+from jax_cudnn_ops.ops.convolution.rewrites.folding import folded
 
 
-def _is_bare(problem: Convolution) -> bool:
+def _is_foldable(problem: Convolution) -> bool:
     return (
         problem.dtype in FLOATS
         and 1 <= problem.rank <= 3
         and problem.suits_tensor_cores
-        and not problem.is_fused
-        and not problem.padding_mode
+        and (problem.groups, problem.span) == (1, problem.window)
+        and not (problem.is_fused or problem.padding_mode)
     )
-
-
-def _is_foldable(problem: Convolution) -> bool:
-    return _is_bare(problem) and problem.groups == 1 and problem.span == problem.window
 
 
 def _along_rows(problem: Convolution, factor: int) -> tuple[int, ...]:
@@ -114,12 +107,3 @@ def folded_outputs(problem: Convolution) -> Rewritten | None:
     return _preferred_if(
         problem.features < FEW_CHANNELS and problem.channels > NARROW_CHANNELS, rewritten
     )
-
-
-def merged_groups(problem: Convolution) -> Rewritten | None:
-    """Runs a grouped layer as a dense one. Wider groups short of that lose to our own kernel."""
-    if not (_is_bare(problem) and 1 < problem.groups <= _MOST_GROUPS_DENSE):
-        return None
-    if max(problem.channels, problem.features) > _WIDEST_DENSE:
-        return None
-    return merged(problem)
