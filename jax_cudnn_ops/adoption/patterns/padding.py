@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_cudnn_ops.adoption.fusions import Fusion, fusion
@@ -103,18 +104,30 @@ def padding_of(graph: Graph, value: Value) -> Padding | None:
     return None
 
 
+def _as_image(shape: Sizes, dtype: Any, x: jax.Array) -> jax.Array:
+    return x.reshape(shape).astype(dtype)
+
+
 def fold_zeros(graph: Graph) -> Iterator[Fusion]:
     """Makes a padding with zeros the convolution's own. XLA does so too, but not for our calls."""
     for node in graph.named("conv_general_dilated"):
-        pad, params = graph.producer(node.inputs[0], "pad"), node.params
+        (image, w), params = node.inputs, node.params
+        pad = graph.producer(before_batching(graph, image), "pad")
         if not (pad and is_float(pad.inputs[0]) and graph.constant(pad.inputs[1]) == 0):
             continue
-        edges = pad.params["padding_config"]
-        batch, channel, *spatial = (edges[axis] for axis in params["dimension_numbers"].lhs_spec)
+        x, edges = pad.inputs[0], pad.params["padding_config"]
+        merged = x.aval.ndim - image.aval.ndim  # Into the first axis, by `vmap`.
+        batch, channel, *spatial = (edges[a + merged] for a in params["dimension_numbers"].lhs_spec)
+        others = batch, channel, *edges[: merged + 1] * bool(merged)
         is_plain = all(min(low, high) >= 0 == between for low, high, between in spatial)
-        if is_plain and not any((*batch, *channel)) and set(params["lhs_dilation"]) <= {1}:
-            pads = zip(params["padding"], spatial)
-            padding = tuple((low + more[0], high + more[1]) for (low, high), more in pads)
-            inputs, params = [pad.inputs[0], node.inputs[1]], params | {"padding": padding}
-            graph.rewire(node, node.equation.replace(invars=inputs, params=params))
-            yield fusion(["zero padding", "convolution"], node, inputs[0])
+        if merged < 0 or any(map(any, others)) or not is_plain or {*params["lhs_dilation"]} - {1}:
+            continue
+        if pad.output is not image:
+            shape = (-1, *x.aval.shape[merged + 1 :])
+            (x,) = graph.insert(node, _as_image, (shape, image.aval.dtype), x)
+        pads = zip(params["padding"], spatial)
+        padding = tuple((low + more[0], high + more[1]) for (low, high), more in pads)
+        graph.rewire(
+            node, node.equation.replace(invars=[x, w], params=params | {"padding": padding})
+        )
+        yield fusion(["zero padding", "convolution"], node, x)
