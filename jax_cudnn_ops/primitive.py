@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jax_cudnn_ops.core import folding
 from jax_cudnn_ops.core import options as scopes
 from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.operation import operation_of, reference
@@ -63,14 +64,33 @@ def fold_into_batch(
 ) -> Any:
     """The batching rule for a call whose mapped operands all have a batch axis."""
     size = mapped_size(operands, axes)
-    folded = [
-        merged(batching.bdim_at_front(operand, axis, size), 0, 0) if tensor.batched else operand
-        for operand, axis, tensor in zip(operands, axes, problem.operands)
+    front = [0 if tensor.batched else None for tensor in problem.operands]
+    arrays = [
+        operand if axis is None else batching.bdim_at_front(operand, given, size)
+        for operand, given, axis in zip(operands, axes, front)
     ]
-    results = bind(
-        primitive, dataclasses.replace(problem, batch=size * problem.batch), options, *folded
-    )
-    results = jax.tree.map(lambda result: split(result, 0, size, problem.batch), results)
+
+    def folded(problem: Problem, *arrays: jax.Array) -> Any:
+        whole = dataclasses.replace(problem, batch=size * problem.batch)
+        joined = (a if axis is None else merged(a, 0, 0) for a, axis in zip(arrays, front))
+        results = bind(primitive, whole, options, *joined)
+        return jax.tree.map(lambda result: split(result, 0, size, problem.batch), results)
+
+    def by_xla(*arrays: jax.Array) -> Any:
+        run = operation_of(problem).differentiable_reference or reference
+        results = jax.vmap(functools.partial(run, problem), tuple(front))(*arrays)
+        results = varying_alike(*results, *arrays)[: len(results)]
+        return results if primitive.multiple_results else results[0]
+
+    batched = [array for array, axis in zip(arrays, front) if axis == 0]
+    if folding.may_be_lost(batched) and problem.can_stay_mapped:
+        shape = size, problem.batch
+        arrays = [a if axis is None else folding.observed(a) for a, axis in zip(arrays, front)]
+        marked = dataclasses.replace(problem, folds=(*problem.folds, shape))
+        ours = functools.partial(folded, marked)
+        results = jax.lax.cond(folding.loses_sharding(shape), by_xla, ours, *arrays)
+    else:
+        results = folded(problem, *arrays)
     return results, jax.tree.map(lambda _: 0, results)
 
 
@@ -95,8 +115,14 @@ class Decision(NamedTuple):
 def decide(problem: Problem, options: Options, placement: Placement) -> Decision:
     """How a problem runs on CUDA."""
     options = effective_options(problem, options)
-    whole = dataclasses.replace(problem, scattered=False) if problem.scattered else problem
-    partition = placement.partition(whole) if is_partitioned(whole, options) else Partition(whole)
+    whole = dataclasses.replace(problem, scattered=False, folds=())
+    partition: Partition | str
+    if not is_partitioned(whole, options):
+        partition = Partition(whole)
+    elif any(folding.is_lost(shape, placement) for shape in problem.folds):
+        partition = "its batch is sharded under vmap"
+    else:
+        partition = placement.partition(whole)
     if isinstance(partition, str):
         choice = Choice("reference", partition, unsupported=True)
     else:

@@ -31,6 +31,8 @@ class Operation:
     # partitioned_reference(problem, *operands), where XLA would gather the reference's operands
     # from several devices. It gives None where it has no better formula.
     partitioned_reference: Callable[..., Arrays | None] = lambda problem, *operands: None
+    # The reference in a form that JAX can differentiate, if it cannot that one.
+    differentiable_reference: Callable[..., Arrays] | None = None
     # check(problem, options, plan, allocate) says what is wrong with a plan's results, if anything.
     # Without it, the tuner compares candidates with each other.
     check: Callable[..., str | None] | None = None

@@ -94,6 +94,8 @@ class Problem:
     channels_last: bool = False
     # Its operands' types show more than data parallelism. Lowering finds that out for itself.
     scattered: bool = False
+    # Each mapped axis that `vmap` has folded into a batch that may be sharded, with that batch.
+    folds: tuple[Sizes, ...] = ()
     # One of several slices of a batch, so its buffers may start at any multiple of their size.
     sliced: bool = False
 
@@ -187,6 +189,11 @@ class Problem:
         """The results that have no batch, from each slice's along a first axis."""
         return [part.sum(axis=0) for part in parts]
 
+    @property
+    def can_stay_mapped(self) -> bool:
+        """Whether its reference keeps `vmap`'s axis apart from the batch."""
+        return True
+
     def fraction(self) -> Self | None:
         """A small part on which to try a candidate first, if a bad one could take seconds."""
         return None
@@ -203,6 +210,7 @@ class Problem:
 
     def key_fields(self) -> dict[str, Any]:
         fields = dataclasses.asdict(self)
+        del fields["folds"]
         return {name: v for name, v in fields.items() if v or name not in self.LATER_FIELDS}
 
     def _details(self) -> list[str]:

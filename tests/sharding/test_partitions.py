@@ -161,6 +161,35 @@ def test_a_norm_is_not_gathered_along_any_axis(layer, request):
         assert "all-gather" not in compared(layer, spec)[0]
 
 
+UNDER_VMAP = {
+    "avg_pool": lambda x, w: nn.avg_pool(x, 3, 1, 1),
+    "max_pool": lambda x, w: nn.max_pool(x, 3, 2, dilation=2, return_indices=True)[0],
+    "group_norm": lambda x, w: nn.group_norm(x, 2, w[0, :, 0, 0]),
+    "softmax": lambda x, w: nn.softmax(x, 1),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "axis_type"),
+    [
+        ("avg_pool", P(None, "a"), AxisType.Auto),
+        ("group_norm", P("a"), AxisType.Auto),
+        ("max_pool", P("a", "b"), AxisType.Auto),
+        ("max_pool", P(("a", "b")), AxisType.Explicit),
+        ("group_norm", P("a", "b"), AxisType.Explicit),
+        ("softmax", P(None, "b"), AxisType.Auto),
+    ],
+    ids=str,
+)
+def test_a_batch_that_is_sharded_under_vmap_stays_with_xla(name, spec, axis_type):
+    layer, x = jax.vmap(UNDER_VMAP[name], (0, None)), np.stack([X, -X, 2 * X, X + 1])
+    text, slices = compared(layer, spec, axis_type, x)
+    assert "all-gather" not in text
+    assert (slices > 0) == (len(spec) == 1)
+    reasons = {row.reason for row in jco.explain(layer, placed(x, spec, axis_type), W)}
+    assert ("its batch is sharded under vmap" in reasons) == (len(spec) == 2)
+
+
 def test_optimize_leaves_a_resize_along_an_explicitly_sharded_axis():
     def resize(x):
         return jax.image.resize(x, (*x.shape[:3], 2 * x.shape[3]), "linear")

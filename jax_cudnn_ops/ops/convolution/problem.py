@@ -224,6 +224,10 @@ class Convolution(Windowed):
         )
 
     @property
+    def can_stay_mapped(self) -> bool:
+        return False  # lax folds the axis too.
+
+    @property
     def rounds_parts(self) -> bool:
         """Whether, split over its batch or its outputs, it would round partial sums to 16 bits."""
         return self.kind == "kernel_gradient" and self.dtype in HALVES

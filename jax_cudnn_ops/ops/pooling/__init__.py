@@ -20,6 +20,7 @@ OPERATION = Operation(
     reference.run,
     routes=(tiled.ROUTE, separable.ROUTE, cudnn.ROUTE),
     left_to_xla=_left_to_xla,
+    differentiable_reference=reference.run_differentiably,
     partitioned_reference=partitioned.run,
     examples=examples.EXAMPLES,
     consistent_operands=examples.consistent_operands,

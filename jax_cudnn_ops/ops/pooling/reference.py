@@ -180,3 +180,22 @@ def run(problem: Pooling, *operands: jax.Array) -> list[jax.Array]:
     else:
         result = _average(problem, wide)
     return [result.astype(problem.dtype)]
+
+
+def run_differentiably(problem: Pooling, *operands: jax.Array) -> list[jax.Array]:
+    """JAX has no derivative of the search for winners, so a maximum takes its own from theirs."""
+    *winners, source = operands
+    if problem.mode == "avg" or problem.kind not in ("forward", "argmax"):
+        return run(problem, *map(lax.stop_gradient, winners), source)
+
+    @jax.custom_jvp
+    def maximum(x: jax.Array) -> jax.Array:
+        return run(problem, x)[0]
+
+    def taps_of(x: jax.Array) -> jax.Array:
+        return run(dataclasses.replace(problem, kind="argmax"), lax.stop_gradient(x))[1]
+
+    maximum.defjvps(
+        lambda dx, _, x: gather(widened(dx), positions_of(problem, taps_of(x))).astype(x.dtype)
+    )
+    return [maximum(source), *[taps_of(source)] * (problem.kind == "argmax")]
