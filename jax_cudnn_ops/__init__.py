@@ -15,6 +15,8 @@ from jax_cudnn_ops.diagnostics.explain import explain
 from jax_cudnn_ops.drop_in import conv_general_dilated, conv_transpose
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CudnnError",
     "UnsupportedError",

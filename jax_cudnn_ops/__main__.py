@@ -1,8 +1,10 @@
-"""python -m jax_cudnn_ops info | check | cache list | cache clear"""
+"""python -m jax_cudnn_ops info | check | run | cache list | cache clear"""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from tabulate import tabulate
 
@@ -43,6 +45,16 @@ def _clear() -> None:
     print(f"removed {before.entries} entries from {before.path}")
 
 
+def _run(parser: argparse.ArgumentParser, program: Sequence[str]) -> None:
+    if program in ([], ["-m"]):
+        parser.error("name a script, or a module after -m")
+    if program[0] != "-m" and not Path(program[0]).exists():
+        parser.error(f"there is no script {program[0]!r}")
+    # The program takes this process's place, so its signals and its exit status are its own.
+    launcher = str(Path(__file__).with_name("launcher.py"))
+    os.execv(sys.executable, [sys.executable, "-P", launcher, *program])
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m jax_cudnn_ops")
     commands = parser.add_subparsers(required=True)
@@ -53,9 +65,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "check", help="test every route on this GPU, and time some layers"
     )
     checking.set_defaults(run=lambda: sys.exit(check()))
+    running = commands.add_parser(
+        "run",
+        help="run a program under install()",
+        usage="%(prog)s (script | -m module) [its arguments]",
+    )
     cache = commands.add_parser("cache", help="the tuning cache").add_subparsers(required=True)
     cache.add_parser("list", help="show every stored choice").set_defaults(run=_list)
     cache.add_parser("clear", help="delete stored choices and kernels").set_defaults(run=_clear)
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"]):
+        _run(running, arguments[1:])  # argparse would read the program's options.
     parser.parse_args(arguments).run()
 
 

@@ -21,7 +21,7 @@ from support import ROOT, assert_close, normal, run
 
 # Each imports only from itself and from those before it.
 LAYERS = ["_extension", "core", "tuning", "primitive", "ops", "nn", "drop_in", "adoption"]
-LAYERS += ["diagnostics", "__main__", "__init__"]
+LAYERS += ["diagnostics", "launcher", "__main__", "__init__"]
 
 
 def test_no_layer_imports_from_one_above_it():

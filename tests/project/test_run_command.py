@@ -1,0 +1,66 @@
+"""`python -m jax_cudnn_ops run` runs an unedited program under `install()`."""
+
+import json
+import signal
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.__main__ import main
+
+from support import ROOT
+
+PROGRAM = """
+import json, os, signal, sys
+os.environ |= {"JAX_ENABLE_X64": "1", "JAX_PLATFORMS": "cpu"}
+import neighbour, jax
+
+x = jax.ShapeDtypeStruct((2, 8, 64), "float32"), jax.ShapeDtypeStruct((8, 1, 3), "float32")
+layer = jax.jit(lambda x, w: jax.lax.conv_general_dilated(x, w, [1], "SAME", feature_group_count=8))
+text = layer.trace(*x).lower(lowering_platforms=("cuda",)).as_text()
+print(json.dumps([__name__, sys.argv[1:], jax.config.jax_enable_x64, "@jax_cudnn_ops" in text]))
+sys.stdout.flush()
+sys.exit(3) if "--help" in sys.argv else signal.raise_signal(signal.SIGTERM)
+"""
+LOOKS_FOR_JAX = "import importlib.util; importlib.util.find_spec('jax')"
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "first_import", "status"),
+    [
+        (["my code/train.py"], ["--help", "--", "a b"], LOOKS_FOR_JAX, 3),
+        (["-m", "train"], ["-m", "$HOME"], "import jax_cudnn_ops", -signal.SIGTERM),
+    ],
+)
+def test_the_program_keeps_its_arguments_environment_and_status(
+    command, arguments, first_import, status, tmp_path
+):
+    folder = tmp_path / "my code"
+    folder.mkdir()
+    (folder / "train.py").write_text(PROGRAM)
+    (folder / "neighbour.py").write_text(first_import)
+    done = subprocess.run(
+        [sys.executable, "-m", "jax_cudnn_ops", "run", *command, *arguments],
+        cwd=folder if "-m" in command else tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stderr
+    assert json.loads(done.stdout) == ["__main__", arguments, True, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [([], "name a script"), (["-m"], "name a"), (["no.py"], "'no.py'")]
+)
+def test_a_missing_program_is_named(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", *arguments])
+    assert message in capsys.readouterr().err
+
+
+def test_the_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert jco.__version__ == project["version"]
