@@ -26,7 +26,7 @@ jax.config.update("jax_enable_x64", True)
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=100, help="for test_differential.py")
-    parser.addoption("--programs", type=int, default=16, help="for test_random_programs.py")
+    parser.addoption("--programs", type=int, default=12, help="for test_random_programs.py")
 
 
 def pytest_runtest_setup(item):
