@@ -1,11 +1,11 @@
-cmake_minimum_required(VERSION 3.19)
+cmake_minimum_required(VERSION 3.26)
 project(jax_cudnn_ops LANGUAGES CXX)
 
 option(JAX_CUDNN_OPS_WERROR "Treat compiler warnings as errors" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 execute_process(
@@ -40,7 +40,7 @@ const char* const kSourcesDigest = \"@DIGEST@\";
 ")
 
 file(GLOB_RECURSE SOURCES CONFIGURE_DEPENDS csrc/*.cc)
-nanobind_add_module(_extension NB_SUPPRESS_WARNINGS ${SOURCES})
+nanobind_add_module(_extension STABLE_ABI NB_SUPPRESS_WARNINGS ${SOURCES})
 target_include_directories(_extension PRIVATE csrc "${CMAKE_CURRENT_BINARY_DIR}")
 target_include_directories(_extension SYSTEM PRIVATE ${PACKAGED_HEADERS})
 target_compile_options(_extension PRIVATE -Wall -Wextra -Wconversion

@@ -11,15 +11,15 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.core.options import Options
 
 from support import ROOT, python
-from support.samples import program_of
+from support.samples import samples_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
-@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(samples_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_samples_run(page, tmp_path):
-    program = program_of(page) + "\nprint('finished')"
+    program = "\n".join([*samples_of(page), "print('finished')"])
     assert python(program, JAX_CUDNN_OPS_CACHE_DIR=tmp_path).endswith("finished\n")
 
 
