@@ -17,9 +17,9 @@ from jax import lax
 from tabulate import tabulate
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
 from benchmarks.layers.workloads import Workload
-from benchmarks.wall_clock import seconds_a_call
 
 Row = tuple[str, str, str, bool]
 _MOST_SECONDS_A_PASS = 10

@@ -15,8 +15,7 @@ from jax.scipy import signal
 from tabulate import tabulate
 
 import jax_cudnn_ops as jco
-
-from benchmarks.wall_clock import seconds_a_call
+from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
 _MOST_SLOWDOWN = 1.02
 _TOLERANCE = 1e-4  # Of the largest result.

@@ -1,13 +1,7 @@
-"""Trains a small U-Net to denoise photographs, on this package's convolutions.
-
-The model takes the module that convolves as an argument, so the same code also times lax.
-"""
+"""Trains a small U-Net to denoise photographs. It is plain JAX, but for one decorator."""
 
 import argparse
-import collections
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -25,7 +19,8 @@ import jax_cudnn_ops as jco
 Parameters = dict[str, tuple[jax.Array, jax.Array]]
 NHWC = ("NHWC", "HWIO", "NHWC")
 NOISE = 0.1
-LEVELS = 3
+LEVELS = 2
+GROUPS = 4
 
 
 def initial_parameters(width: int) -> Parameters:
@@ -47,43 +42,48 @@ def initial_parameters(width: int) -> Parameters:
     return parameters
 
 
-def denoise(convolutions: Any, dtype: str, parameters: Parameters, noisy: jax.Array) -> jax.Array:
-    """`convolutions` is `jax.lax` or `jax_cudnn_ops`."""
+def group_norm(x: jax.Array) -> jax.Array:
+    groups = x.reshape(*x.shape[:3], GROUPS, -1)
+    centered = groups - groups.mean((1, 2, 4), keepdims=True)
+    variance = jnp.square(centered).mean((1, 2, 4), keepdims=True)
+    return (centered * lax.rsqrt(variance + 1e-5)).reshape(x.shape)
 
+
+def denoise(parameters: Parameters, noisy: jax.Array) -> jax.Array:
     def layer(name: str, x: jax.Array, stride: int = 1) -> jax.Array:
-        kernel, bias = (array.astype(dtype) for array in parameters[name])
-        conv = (
-            convolutions.conv_transpose
-            if name.startswith("up")
-            else convolutions.conv_general_dilated
-        )
-        return conv(x, kernel, (stride, stride), "SAME", dimension_numbers=NHWC) + bias
+        kernel, bias = parameters[name]
+        conv: Any = lax.conv_transpose if name.startswith("up") else lax.conv_general_dilated
+        with jax.named_scope(name):
+            return conv(x, kernel, (stride, stride), "SAME", dimension_numbers=NHWC) + bias
 
-    x, skips = jax.nn.relu(layer("first", (noisy - 0.5).astype(dtype))), []
+    x, skips = jax.nn.silu(layer("first", noisy - 0.5)), []
     for level in range(LEVELS):
         skips.append(x)
-        x = jax.nn.relu(layer(f"mix{level}", jax.nn.relu(layer(f"down{level}", x, 2))))
+        x = jax.nn.silu(group_norm(layer(f"down{level}", x, 2)))
+        x = jax.nn.silu(layer(f"mix{level}", x))
     for level in reversed(range(LEVELS)):
-        x = jax.nn.relu(layer(f"merge{level}", layer(f"up{level}", x, 2) + skips.pop()))
+        x = jax.nn.silu(layer(f"merge{level}", layer(f"up{level}", x, 2) + skips.pop()))
     return noisy - layer("last", x)
 
 
-def training_step(model: Callable[..., jax.Array], optimiser: Any) -> Callable[..., Any]:
-    @jax.jit
-    def step(state: Any, crops: jax.Array, number: int) -> tuple[Any, jax.Array]:
+@jco.optimize
+def loss(parameters: Parameters, noisy: jax.Array, clean: jax.Array) -> jax.Array:
+    return jnp.mean((denoise(parameters, noisy) - clean) ** 2)
+
+
+def training_step(optimiser: Any) -> Callable[..., Any]:
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(state: Any, noisy: jax.Array, clean: jax.Array) -> tuple[Any, jax.Array]:
         parameters, moments = state
-        clean = crops.astype("float32") / 255
-        noisy = clean + NOISE * jax.random.normal(jax.random.key(number), clean.shape, "float32")
-        loss, gradients = jax.value_and_grad(lambda p: jnp.mean((model(p, noisy) - clean) ** 2))(
-            parameters
-        )
+        value, gradients = jax.value_and_grad(loss)(parameters, noisy, clean)
         updates, moments = optimiser.update(gradients, moments)
-        return (optax.apply_updates(parameters, updates), moments), loss
+        return (optax.apply_updates(parameters, updates), moments), value
 
     return step
 
 
-def random_crops(batch: int, size: int) -> Iterator[np.ndarray]:
+def random_crops(batch: int, size: int) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """With noise, and without."""
     photographs = [data.astronaut(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
     rng = np.random.default_rng(0)
 
@@ -92,22 +92,15 @@ def random_crops(batch: int, size: int) -> Iterator[np.ndarray]:
         return photograph[top : top + size, left : left + size]
 
     while True:
-        yield np.stack([crop(photographs[i]) for i in rng.integers(len(photographs), size=batch)])
+        crops = np.stack([crop(photographs[i]) for i in rng.integers(len(photographs), size=batch)])
+        clean = crops / np.float32(255)
+        yield jax.device_put((clean + NOISE * rng.standard_normal(clean.shape, "float32"), clean))
 
 
-def time_step(step: Callable[..., Any], state: Any, crops: jax.Array) -> str:
-    seconds = []
-    for number in range(11):
-        start = time.perf_counter()
-        jax.block_until_ready(step(state, crops, number))
-        seconds.append(time.perf_counter() - start)
-    return f"{1000 * statistics.median(seconds[1:]):.2f} ms a step, first call {seconds[0]:.1f} s"
-
-
-def save_comparison(model: Callable[..., jax.Array], parameters: Parameters, path: Path) -> None:
+def save_comparison(parameters: Parameters, path: Path) -> None:
     clean = data.chelsea()[:296, :448] / 255  # Not among the training photographs.
     noisy = clean + np.random.default_rng(0).normal(0, NOISE, clean.shape)
-    denoised = np.asarray(jax.jit(model)(parameters, noisy[None].astype("float32"))[0])
+    denoised = np.asarray(jax.jit(denoise)(parameters, noisy[None].astype("float32"))[0])
     before, after = (-10 * np.log10(np.mean((image - clean) ** 2)) for image in (noisy, denoised))
     picture = np.concatenate([noisy, denoised, clean], axis=1)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -118,31 +111,27 @@ def save_comparison(model: Callable[..., jax.Array], parameters: Parameters, pat
 
 def main() -> None:
     on_gpu = jax.default_backend() == "gpu"
-    batch, size, width, dtype = (16, 256, 32, "bfloat16") if on_gpu else (4, 48, 8, "float32")
+    batch, size, width = (16, 256, 16) if on_gpu else (4, 48, 8)
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=500 if on_gpu else 200)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--output", type=Path, default=Path("denoised.png"))
     arguments = parser.parse_args()
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
 
-    optimiser = optax.adam(optax.cosine_decay_schedule(1e-3 if on_gpu else 4e-3, arguments.steps))
-    ours, theirs = (functools.partial(denoise, module, dtype) for module in (jco, lax))
-    step, batches = training_step(ours, optimiser), random_crops(batch, size)
+    optimiser = optax.adam(optax.cosine_decay_schedule(4e-3, arguments.steps))
+    step, batches = training_step(optimiser), random_crops(batch, size)
     parameters = initial_parameters(width)
-    state, sample = (parameters, optimiser.init(parameters)), jnp.asarray(next(batches))
+    state = parameters, optimiser.init(parameters)
 
-    print(f"{batch} crops of {size}x{size}, {dtype}, on {jax.devices()[0].device_kind}")
-    our_time = time_step(step, state, sample)
-    report = jco.explain(step, state, sample, 0)
-    print(report, "\nRoutes:", dict(collections.Counter(row.route for row in report)))
+    print(f"{batch} crops of {size}x{size}, on {jax.devices()[0].device_kind}")
     for number in range(arguments.steps):
-        state, loss = step(state, jnp.asarray(next(batches)), number)
+        state, value = step(state, *next(batches))
         if number % max(arguments.steps // 10, 1) == 0 or number == arguments.steps - 1:
-            print(f"step {number:4}  loss {float(loss):.5f}")
-    save_comparison(ours, state[0], arguments.output)
-    print("jax_cudnn_ops:", our_time, flush=True)
-    print("lax:          ", time_step(training_step(theirs, optimiser), state, sample))
+            print(f"step {number:4}  loss {float(value):.5f}")
+    save_comparison(state[0], arguments.output)
+    print("", jco.explain(step, state, *next(batches)), sep="\n", flush=True)
+    print("", jco.compare(step, state, *next(batches)), sep="\n")
 
 
 if __name__ == "__main__":

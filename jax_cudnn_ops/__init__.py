@@ -11,6 +11,7 @@ from jax_cudnn_ops.adoption.optimize import optimize
 from jax_cudnn_ops.core.custom_call import export_checks
 from jax_cudnn_ops.core.errors import CudnnError, UnsupportedError
 from jax_cudnn_ops.core.options import configure, options
+from jax_cudnn_ops.diagnostics.compare import compare
 from jax_cudnn_ops.diagnostics.explain import explain
 from jax_cudnn_ops.drop_in import conv_general_dilated, conv_transpose
 from jax_cudnn_ops.tuning.cache import cache_info, clear_cache
@@ -22,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "cache_info",
     "clear_cache",
+    "compare",
     "configure",
     "conv_general_dilated",
     "conv_transpose",

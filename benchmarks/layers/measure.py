@@ -16,11 +16,11 @@ import torch
 from tqdm import tqdm
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
 from benchmarks.gpu_time import Step, gpu_us, wait
 from benchmarks.layers import jax_layers, torch_layers
 from benchmarks.layers.workloads import START_UP, Workload, every_workload
-from benchmarks.wall_clock import seconds_a_call
 
 _BURSTS = 5
 _SECONDS_A_BURST = 0.02

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 import jax_cudnn_ops as jco
+from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
 from benchmarks.models.steps import MODELS, Model, jax_step
-from benchmarks.wall_clock import seconds_a_call
 
 _BURSTS = 7
 _SECONDS_A_BURST = 0.15

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from jax_cudnn_ops.adoption.graph import Node, Value
+from jax_cudnn_ops.adoption.names import name_of
 from jax_cudnn_ops.core.problem import spell
 
 OTHER_TYPE = "the result's type or sharding would change"
@@ -26,8 +27,7 @@ def fusion(
     pattern: Iterable[str | None], node: Node, x: Value, reason: str | None = None
 ) -> Fusion:
     operand = f"{x.aval.dtype} {spell(x.aval.shape)}"
-    name = str(node.equation.source_info.name_stack)
-    return Fusion(" + ".join(filter(None, pattern)), name, operand, reason)
+    return Fusion(" + ".join(filter(None, pattern)), name_of(node.equation), operand, reason)
 
 
 @dataclasses.dataclass(eq=False)

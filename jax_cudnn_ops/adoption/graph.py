@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal, Var
 
+from jax_cudnn_ops.core.jax_internals import scopes_of
+from jax_cudnn_ops.core.options import current_options, route_in
 from jax_cudnn_ops.core.sharding import with_auto_axes
 from jax_cudnn_ops.primitive import varying_alike
 
@@ -42,6 +44,7 @@ class Node:
     position: int = 0
     inserted: list["Node"] = dataclasses.field(default_factory=list)  # They run just before it.
     is_dead: bool = False
+    route: str | None = None  # Where an `options` block gives it another than the function's.
 
     @property
     def inputs(self) -> Sequence[Value]:
@@ -128,6 +131,11 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Value], like: Node) -
     return equation.replace(invars=list(inputs), source_info=like.equation.source_info)
 
 
+def _prominence(node: Node) -> tuple[bool, int, int]:
+    depth = len(scopes_of(node.equation.source_info.name_stack))
+    return node.name == "conv_general_dilated", depth, node.position
+
+
 class Graph:
     """Calls to jit that no replacement touches come out as they went in."""
 
@@ -137,12 +145,18 @@ class Graph:
         self._users: dict[Var, list[Node]] = collections.defaultdict(list)
         self._constants: dict[Var, float] = {}
         self._changed: set[int] = set()  # Parents, by identity.
+        own_route = current_options().route
         for parent in opened(jaxpr).eqns:
             for equation in _flattened(parent):
-                name = "" if is_annotated(equation) else equation.primitive.name
-                self.nodes.append(Node(equation, name, parent, len(self.nodes)))
-                self._link(self.nodes[-1])
-                self._fold(self.nodes[-1])
+                node = Node(equation, equation.primitive.name, parent, len(self.nodes))
+                route = route_in(scopes_of(equation.source_info.name_stack))
+                if is_annotated(equation):
+                    node.name = ""
+                elif route not in (None, own_route):
+                    node.name, node.route = "", route
+                self.nodes.append(node)
+                self._link(node)
+                self._fold(node)
         caller = Node(None, "")
         for result in opened(jaxpr).outvars:
             if isinstance(result, Var):
@@ -236,7 +250,9 @@ class Graph:
         equation = _traced(_jitted(function, tuple(static), wanted.sharding), inputs, node)
         if equation.outvars[0].aval != wanted:
             return False
-        self.rewire(node, equation.replace(outvars=node.equation.outvars))
+        # The last node of a match is often an activation, which lies outside the layer's scope.
+        layer = max(self.freed_by([node], inputs), key=_prominence).equation.source_info
+        self.rewire(node, equation.replace(outvars=node.equation.outvars, source_info=layer))
         node.name = ""
         return True
 

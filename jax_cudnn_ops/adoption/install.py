@@ -1,6 +1,7 @@
 """`install()`: lax's own convolutions and pooling take our routes when lowered for CUDA."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -106,8 +107,11 @@ def requests(equation: Any, primitive: Any, params: Mapping[str, Any]) -> list[l
     operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
     replacement = replacement_for(primitive, operands, results, params)
     assert replacement
-    is_tuned = not replacement.left or replacement.is_contested
-    return requests_for(replacement.calls, current_options()) if is_tuned else []
+    own = current_options()
+    if replacement.is_contested:
+        rival = dataclasses.replace(own, route="cudnn")
+        return requests_for(replacement.calls, own) + requests_for(replacement.calls, rival)
+    return [] if replacement.left else requests_for(replacement.calls, own)
 
 
 def _requests_if_installed(equation: Any) -> list[lookahead.Request]:

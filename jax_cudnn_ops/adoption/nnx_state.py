@@ -1,11 +1,12 @@
 """NNX lets a trace change only modules that it has made. So it gets copies, which are read back."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 
-from jax_cudnn_ops.adoption.trees import flatten
+from jax_cudnn_ops.adoption.trees import Rebuild, flatten
 
 _SETTINGS = bool | int | float | str | None  # What `eval()` and its like change.
 
@@ -32,16 +33,38 @@ def _settings(nnx: Any, modules: Any) -> dict[Any, Any]:
     }
 
 
+def _is_stateful(nnx: Any, value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
+
+
+def unbound(nnx: Any, function: Callable[..., Any], args: Any) -> tuple[Callable[..., Any], Any]:
+    """Makes the module of a method its first argument."""
+    if _is_stateful(nnx, owner := getattr(function, "__self__", None)):
+        return function.__func__, (owner, *args)  # type: ignore[attr-defined]
+    return function, args
+
+
+def flatten_modules(nnx: Any, tree: Any) -> tuple[list[Any], Rebuild]:
+    """As `flatten`, but what modules share stays shared in the copies."""
+    leaves, rebuild = flatten(tree, functools.partial(_is_stateful, nnx))
+    modules = {place: leaf for place, leaf in enumerate(leaves) if _is_stateful(nnx, leaf)}
+    graph, state = nnx.split(modules)
+    others = [leaf for place, leaf in enumerate(leaves) if place not in modules]
+    arrays, structure = jax.tree.flatten(state)
+
+    def rebuilt(given: Iterator[Any]) -> Any:
+        copies = nnx.merge(graph, jax.tree.unflatten(structure, [next(given) for _ in arrays]))
+        return rebuild(copies[at] if at in modules else next(given) for at in range(len(leaves)))
+
+    return [*arrays, *others], rebuilt
+
+
 def call_with_copies(
     nnx: Any, trace: Callable[..., Any], function: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """`trace(lambda: function(*args, **kwargs))`. The function may be a module, or its method."""
-
-    def is_stateful(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
-    if is_stateful(owner := getattr(function, "__self__", None)):
-        function, args = function.__func__, (owner, *args)  # type: ignore[attr-defined]
+    is_stateful = functools.partial(_is_stateful, nnx)
+    function, args = unbound(nnx, function, args)
     leaves, _ = flatten((function, args, kwargs), is_stateful)
     modules = dict(enumerate(filter(is_stateful, leaves)))
     if not modules:

@@ -23,6 +23,6 @@ class Replacement:
     fallback: Callable[..., jax.Array] | None = None
     # Whether, on these devices, it proves faster than XLA in spite of `left`.
     wins: Callable[[Placement], bool] | None = None
-    is_contested: bool = False  # Whether `wins` will time it.
+    is_contested: bool = False  # Whether `wins` will time it, and cuDNN alone.
     # Whether `around` merges axes that lax keeps apart, which may lose their sharding.
     merges_axes: bool = False

@@ -1,5 +1,6 @@
 """Applies the patterns to a jaxpr, and to those inside it."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from jax_cudnn_ops.adoption.equations import PRIMITIVES
 from jax_cudnn_ops.adoption.fusions import Fusion
 from jax_cudnn_ops.adoption.graph import Graph, opened, with_equations
 from jax_cudnn_ops.adoption.patterns import PATTERNS
-from jax_cudnn_ops.core.options import Options, current_options
+from jax_cudnn_ops.core.options import Options, current_options, options
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 # The parameters that hold each primitive's bodies. Those with derivatives of their own are absent.
@@ -92,16 +93,26 @@ def _shard_map_rewritten(equation: Any, fusions: list[Fusion]) -> Any:
     return bodies[-1] and equation.replace(params=params | {"jaxpr": bodies[-1]})
 
 
+def _adopted(equation: Any, fusions: list[Fusion]) -> Any:
+    """With lax's convolutions and pools adopted, or its bodies rewritten. None for no change."""
+    name = equation.primitive.name
+    if name == "shard_map":
+        return _shard_map_rewritten(equation, fusions)
+    if name in _BODIES:
+        return _with_bodies_rewritten(equation, fusions)
+    # `reduce_window` itself has a body of the user's.
+    return adopted(equation) if name in PRIMITIVES and name != "reduce_window" else None
+
+
 def _rewrite(jaxpr: Any) -> _Outcome:
     graph = Graph(jaxpr)
-    fusions = [fusion for pattern in PATTERNS for fusion in pattern(graph)]
-    for node in graph.named(*PRIMITIVES):
-        if node.name != "reduce_window":  # With a body of the user's.
-            graph.rewrite(node, adopted(node.equation))
-    for node in graph.named(*_BODIES, "shard_map"):
-        descend = _shard_map_rewritten if node.name == "shard_map" else _with_bodies_rewritten
-        if equation := descend(node.equation, fusions):
-            graph.rewrite(node, equation)
+    patterns = () if current_options().route == "reference" else PATTERNS
+    fusions = [fusion for pattern in patterns for fusion in pattern(graph)]
+    for node in graph.nodes:
+        if (node.name or node.route) and not node.is_dead:
+            with options(route=node.route) if node.route else contextlib.nullcontext():
+                if equation := _adopted(node.equation, fusions):
+                    graph.rewrite(node, equation)
     scopes = (str(equation.source_info.name_stack) for equation in opened(jaxpr).eqns)
     if OUTSIDE_GRAD not in fusions and any("transpose(" in scope for scope in scopes):
         fusions.append(OUTSIDE_GRAD)
@@ -109,7 +120,7 @@ def _rewrite(jaxpr: Any) -> _Outcome:
 
 
 def rewritten(jaxpr: Any) -> _Outcome:
-    known, options = _rewritten.setdefault(jaxpr, {}), current_options()
-    if options not in known:
-        known[options] = _rewrite(jaxpr)
-    return known[options]
+    known, key = _rewritten.setdefault(jaxpr, {}), current_options()
+    if key not in known:
+        known[key] = _rewrite(jaxpr)
+    return known[key]

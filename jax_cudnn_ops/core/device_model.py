@@ -49,6 +49,10 @@ class DeviceModel:
         """The most that our kernels reach without tensor cores."""
         return 22e6 * self._arithmetic
 
+    def flops_a_microsecond(self, itemsize: int) -> float:
+        """What the tensor cores reach, with elements of so many bytes."""
+        return (1600e6 / itemsize if itemsize < 8 else 60e6) * self._arithmetic
+
     @property
     def launch_microseconds(self) -> float:
         return 2

@@ -6,7 +6,6 @@ because the arrays may be tangents, on which a condition must not depend.
 """
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_cudnn_ops.core.placement import Placement, placement_of
 from jax_cudnn_ops.core.problem import Problem, Sizes, Tensor
 from jax_cudnn_ops.core.propagation import key_of, placeholder
-from jax_cudnn_ops.core.sharding import mesh_of
+from jax_cudnn_ops.core.sharding import mesh_of, shards_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,10 +54,9 @@ def is_lost(shape: Sizes, placement: Placement) -> bool:
 def may_be_lost(arrays: Sequence[jax.Array]) -> bool:
     """Their first axis is the mapped one, and their second the batch."""
     mesh = mesh_of([jax.typeof(array) for array in arrays])
-    devices = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
     shape = arrays[0].shape
     is_known = all(isinstance(size, int) and size > 0 for size in shape)
-    return devices > 1 and is_known and min(shape[:2]) > 1
+    return shards_of(mesh) > 1 and is_known and min(shape[:2]) > 1
 
 
 def observed(array: jax.Array) -> jax.Array:

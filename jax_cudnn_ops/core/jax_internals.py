@@ -70,12 +70,27 @@ def lower_again() -> Any:
     return lower(**{name: given[name] for name in names}, **undonated).module
 
 
-def once_a_module(ctx: Any, compute: Callable[[], Any]) -> Any:
-    """`compute()`, kept for as long as the module of a lowering rule's context is being made."""
-    kept = ctx.module_context.cached_primitive_lowerings
+def _once(module_context: Any, compute: Callable[[], Any]) -> Any:
+    kept = module_context.cached_primitive_lowerings
     if compute not in kept:
         kept[compute] = compute()
     return kept[compute]
+
+
+def once_a_module(ctx: Any, compute: Callable[[], Any]) -> Any:
+    """`compute()`, kept for as long as the module of a lowering rule's context is being made."""
+    return _once(ctx.module_context, compute)
+
+
+def once_a_lowering(compute: Callable[[], Any]) -> Any:
+    """The same for the module that this thread is making. Nothing is kept if there is none."""
+    module_context = _lowering_arguments().get("ctx")
+    return _once(module_context, compute) if module_context else compute()
+
+
+def scopes_of(name_stack: Any) -> list[str]:
+    """Its names, without the transformations between them."""
+    return [entry.name for entry in name_stack.stack if type(entry).__name__ == "Scope"]
 
 
 def is_exporting(ctx: Any) -> bool:

@@ -5,8 +5,8 @@ import functools
 import numbers
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import platformdirs
 
+ROUTE_SCOPE = "jco_route_"
 _ENVIRONMENT_PREFIX = "JAX_CUDNN_OPS_"
 _XLA_DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 _TRUTH = {"1": True, "true": True, "yes": True, "on": True}
@@ -127,8 +128,17 @@ def configure(**settings: Any) -> None:
 @contextmanager
 def options(**settings: Any) -> Iterator[None]:
     """Sets options for what this thread traces inside the `with` block."""
-    with _context(dataclasses.replace(_context.value, **_parse(settings))):
+    parsed = _parse(settings)
+    # lax's equations keep no options, so `optimize` reads their route from their name stack.
+    marked = jax.named_scope(ROUTE_SCOPE + parsed["route"]) if "route" in parsed else nullcontext()
+    with _context(dataclasses.replace(_context.value, **parsed)), marked:
         yield
+
+
+def route_in(scopes: Sequence[str]) -> str | None:
+    """That of the innermost `options` block among these names."""
+    marks = [scope for scope in scopes if scope.startswith(ROUTE_SCOPE)]
+    return marks[-1].removeprefix(ROUTE_SCOPE) if marks else None
 
 
 def in_force(given: Options) -> AbstractContextManager[Any]:

@@ -22,6 +22,7 @@ class Placement(NamedTuple):
     # The whole program's. Finding them takes time, so it waits until they are needed.
     shardings: Callable[[], propagation.Propagated | None] = dict
     is_exported: bool = False
+    is_preview: bool = False  # Whether it only asks what a GPU would do.
 
     @property
     def is_probed(self) -> bool:

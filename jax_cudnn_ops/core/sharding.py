@@ -1,5 +1,6 @@
 """Explicit sharding. The primitives only ever see Auto axes; this is the way in and out."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,11 @@ def mesh_of(avals: Sequence[Any]) -> Any:
     """The mesh in force, or else any that the arrays are on."""
     meshes = jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals)
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def shards_of(mesh: Any) -> int:
+    """The devices over which XLA, rather than `shard_map`, partitions."""
+    return math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
 
 
 def keeping(axes: Sequence[int], first: Any, *others: Any) -> NamedSharding:

@@ -3,9 +3,7 @@
 import collections
 import contextlib
 import functools
-import statistics
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,8 +19,9 @@ from jax_cudnn_ops.core.gpu import local_gpu
 from jax_cudnn_ops.core.options import options
 from jax_cudnn_ops.diagnostics.accuracy import Outcome, attempt, trials
 from jax_cudnn_ops.diagnostics.info import info
+from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
-_BURSTS, _CALLS_A_BURST = 5, 10
+_BURSTS, _SECONDS_A_BURST = 5, 0.02
 
 
 def _convolution(stride: int, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -46,16 +45,6 @@ _LAYERS: dict[str, tuple[Callable[..., jax.Array], str, Sequence[Sequence[int]]]
 }
 
 
-def _microseconds(step: Callable[[], Any]) -> float:
-    def burst() -> float:
-        start = time.perf_counter()
-        jax.block_until_ready([step() for _ in range(_CALLS_A_BURST)])
-        return 1e6 * (time.perf_counter() - start) / _CALLS_A_BURST
-
-    jax.block_until_ready(step())
-    return statistics.median(burst() for _ in range(_BURSTS))
-
-
 def _timed(name: str) -> list[Any]:
     layer, dtype, shapes = _LAYERS[name]
 
@@ -66,10 +55,11 @@ def _timed(name: str) -> list[Any]:
 
     rng = np.random.default_rng(0)
     arrays = jax.device_put([rng.random(s, "float32").astype(jnp.dtype(dtype)) for s in shapes])
-    times = []
+    run, times = functools.partial(step, *arrays), []
     for scope in (contextlib.nullcontext, install):
         with scope():
-            times.append(_microseconds(lambda: step(*arrays)))
+            seconds = seconds_a_call(run, jax.block_until_ready, _BURSTS, _SECONDS_A_BURST)
+        times.append(1e6 * seconds)
     return [name, dtype, *times, times[0] / times[1]]
 
 

@@ -1,62 +1,60 @@
 """`explain`: which route each call in a function takes, and why."""
 
+import collections
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
-from tabulate import tabulate
 
 from jax_cudnn_ops.adoption.adopted import adopted_p, unwrapped
 from jax_cudnn_ops.adoption.equations import replacement_for
-from jax_cudnn_ops.adoption.fusions import Fusion, listening
-from jax_cudnn_ops.adoption.install import decisions_for, decisions_if_installed
+from jax_cudnn_ops.adoption.fusions import listening
+from jax_cudnn_ops.adoption.install import decisions_for, decisions_if_installed, install
+from jax_cudnn_ops.adoption.names import name_of
+from jax_cudnn_ops.core.gpu import hardware_of, local_gpu
 from jax_cudnn_ops.core.options import current_options, in_force
 from jax_cudnn_ops.core.placement import Placement
 from jax_cudnn_ops.core.problem import Problem
 from jax_cudnn_ops.core.propagation import Propagated, propagated
-from jax_cudnn_ops.core.sharding import mesh_of
+from jax_cudnn_ops.core.sharding import mesh_of, shards_of
+from jax_cudnn_ops.diagnostics.report import Report
+from jax_cudnn_ops.diagnostics.rows import Row
+from jax_cudnn_ops.diagnostics.step import Step
 from jax_cudnn_ops.primitive import Decision, decide
+from jax_cudnn_ops.tuning import lookahead
 from jax_cudnn_ops.tuning.choice import Choice
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    op: str
-    problem: Problem
-    route: str  # A route's name, or "reference" for what XLA runs.
-    reason: str
-    time_us: float | None  # Of the custom call alone, as the tuner timed it.
+class _Site(NamedTuple):
+    equation: Any
+    outer: tuple[Any, ...]  # The equations that hold it, the outermost first.
 
-
-class Report(tuple[Row, ...]):
-    """One row for each call, in the order of the trace. Prints as a table."""
-
-    # What `optimize` fused, and what it nearly did.
-    fusions: Sequence[Fusion] = ()
-
-    def __repr__(self) -> str:
-        table = [(r.op, r.problem.description, r.route, r.time_us, r.reason) for r in self]
-        headers = ("op", "problem", "route", "time (us)", "reason")
-        calls = tabulate(table, headers, floatfmt=".1f", missingval="-")
-        if not self.fusions:
-            return calls
-        found = [(f.pattern, f.name, f.operand, f.reason or "fused") for f in self.fusions]
-        return f"{calls}\n\n{tabulate(found, ('pattern', 'name', 'operand', 'outcome'))}"
-
-
-def _equations(jaxpr: Any, platform: str) -> Iterator[tuple[Any, str]]:
-    """Each equation, beside the platform that runs it."""
-    for equation in jaxpr.eqns:
+    @property
+    def is_on_host(self) -> bool:
         # `compute_on` is a parameter from JAX 0.11, and part of the context before.
-        place = equation.params.get("compute_type") or getattr(equation.ctx, "compute_type", None)
-        own = "cpu" if place == "device_host" else platform
-        yield equation, own
+        return any(
+            (e.params.get("compute_type") or getattr(e.ctx, "compute_type", None)) == "device_host"
+            for e in (*self.outer, self.equation)
+        )
+
+    @property
+    def runs(self) -> int:
+        """How often, as far as the program says. Other loops and each branch count once."""
+        lengths = (each.params["length"] for each in self.outer if each.primitive.name == "scan")
+        return math.prod(length for length in lengths if isinstance(length, int))
+
+
+def _sites(jaxpr: Any, outer: tuple[Any, ...] = ()) -> Iterator[_Site]:
+    for equation in jaxpr.eqns:
+        yield _Site(equation, outer)
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner, own)
+            yield from _sites(inner, (*outer, equation))
 
 
 def _together(decisions: Sequence[Decision]) -> Choice:
@@ -66,7 +64,17 @@ def _together(decisions: Sequence[Decision]) -> Choice:
     return dataclasses.replace(decisions[-1].choice, time_us=total)
 
 
-def _row(equation: Any, platform: str, program: Placement) -> Row | None:
+def _floor_us(problem: Problem, placement: Placement) -> float:
+    if problem.is_symbolic:
+        return 0
+    hardware = hardware_of(local_gpu(placement.devices))
+    moving = problem.nbytes / hardware.memory_bytes_a_microsecond
+    arithmetic = problem.flops / hardware.flops_a_microsecond(jnp.dtype(problem.dtype).itemsize)
+    return max(moving, arithmetic) / placement.shards
+
+
+def _row(site: _Site, platform: str, program: Placement) -> Row | None:
+    equation, platform = site.equation, "cpu" if site.is_on_host else platform
     primitive, params = unwrapped(equation)
     operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
     replacement = replacement_for(primitive, operands, results, params)
@@ -75,20 +83,29 @@ def _row(equation: Any, platform: str, program: Placement) -> Row | None:
         return None
     with equation.ctx.manager:
         mesh = mesh_of([*operands, *results])
-    shards = math.prod(n for axis, n in mesh.shape.items() if axis not in mesh.manual_axes)
-    placement = program._replace(shards=program.shards if mesh.empty else shards, mesh=mesh)
+    shards = program.shards if mesh.empty else shards_of(mesh)
+    placement = program._replace(shards=shards, mesh=mesh)
     if platform != "gpu":
         choice = Choice("reference", f"it runs on {platform}, not CUDA")
     elif replacement is None:
         choice = decide(problem, params["options"], placement).choice
     else:
         is_adopted = equation.primitive is adopted_p
+        decide_all = decisions_for if is_adopted or program.is_preview else decisions_if_installed
         with in_force(equation.params["options"] if is_adopted else current_options()):
-            decided = (decisions_for if is_adopted else decisions_if_installed)(
-                replacement, placement
-            )
+            decided = decide_all(replacement, placement)
         choice = decided if isinstance(decided, Choice) else _together(decided)
-    return Row(problem.op, problem, choice.route, choice.summary, choice.time_us)
+    outcome = choice.route, choice.summary, choice.time_us
+    name, floor_us = name_of(equation, site.outer), _floor_us(problem, placement)
+    return Row(problem.op, problem, *outcome, name, site.runs, floor_us)
+
+
+def _rows(sites: Sequence[_Site], platform: str, program: Placement) -> list[Row]:
+    rows = list(filter(None, (_row(site, platform, program) for site in sites)))
+    counts: collections.Counter[Any] = collections.Counter()
+    for row in rows:
+        counts[row.key] += row.count
+    return [dataclasses.replace(row, count=counts[row.key]) for row in rows]
 
 
 def _devices_of(arguments: Sequence[Any]) -> set[Any]:
@@ -118,10 +135,12 @@ def _lowering_platform(devices: set[Any]) -> str:
     return "cuda" if platform == "gpu" else platform
 
 
-def _shardings(traced: Any, arguments: Sequence[Any], devices: set[Any]) -> Propagated | None:
-    program = jax.jit(jaxpr_as_fun(traced)).trace(*arguments)
-    platforms = (_lowering_platform(devices),)
-    return propagated(lambda: program.lower(lowering_platforms=platforms).compiler_ir())
+def _shardings(traced: Any, arguments: Sequence[Any], platform: str | None) -> Propagated | None:
+    """Without a platform, as a GPU would have them under `install()`."""
+    with contextlib.nullcontext() if platform else install():
+        program = jax.jit(jaxpr_as_fun(traced)).trace(*arguments)
+        platforms = (platform or "cuda",)
+        return propagated(lambda: program.lower(lowering_platforms=platforms).compiler_ir())
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
@@ -129,17 +148,20 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
 
     `fn` is not run, but on a GPU its problems are tuned as they would be under `jax.jit`.
     """
-    arguments = jax.tree.leaves((args, kwargs))
-    devices = _devices_of(arguments)
     with listening() as fusions:
-        traced = jax.make_jaxpr(fn)(*args, **kwargs)
-    equations = list(_equations(traced.jaxpr, _platform_of(devices)))
-    in_order = sorted(devices, key=lambda device: device.id)
-    program = Placement(
-        _device_count([equation for equation, _ in equations], devices),
-        in_order,
-        shardings=functools.cache(lambda: _shardings(traced, arguments, devices)),
-    )
-    report = Report(filter(None, (_row(*found, program) for found in equations)))
+        traced, arguments = Step(fn, args, kwargs).traced()
+    sites, devices = list(_sites(traced.jaxpr)), _devices_of(arguments)
+    count = _device_count([site.equation for site in sites], devices)
+
+    def placement(platform: str | None) -> Placement:
+        shardings = functools.cache(lambda: _shardings(traced, arguments, platform))
+        in_order = sorted(devices, key=lambda device: device.id)
+        return Placement(count, in_order, shardings=shardings, is_preview=platform is None)
+
+    platform = _platform_of(devices)
+    with lookahead.deciding_for(traced.jaxpr, count):
+        report = Report(_rows(sites, platform, placement(_lowering_platform(devices))))
     report.fusions = fusions
+    if platform != "gpu":
+        report.preview = _rows(sites, "gpu", placement(None))
     return report

@@ -11,6 +11,8 @@ from jax_cudnn_ops.tuning.faults import Faults, try_plan
 from jax_cudnn_ops.tuning.variants import Variant
 from jax_cudnn_ops.tuning.verification import is_trusted
 
+_H100 = Gpu(None, 0, "H100", 90)
+
 
 def first_trusted(
     variants: Sequence[Variant], gpu: Gpu, options: Options, faults: Faults
@@ -21,6 +23,15 @@ def first_trusted(
             if plan and is_trusted(candidate, variant.problem, gpu, options, faults):
                 settings = {**candidate.settings, "workspace": plan.workspace_bytes}
                 return Choice(candidate.route.name, "heuristic", variant.rewrites, settings)
+    return None
+
+
+def expected(variants: Sequence[Variant], options: Options) -> Choice | None:
+    for variant in variants:
+        for route in variant.routes:
+            # A library would have to be asked for its candidates, which takes a real GPU.
+            if route.candidates(variant.problem, options, None if route.is_general else _H100):
+                return Choice(route.name, "expected to lead", variant.rewrites)
     return None
 
 

@@ -19,8 +19,8 @@ from jax_cudnn_ops.tuning.cache import Outcome, adopt, portable_key, remembered
 from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 from jax_cudnn_ops.tuning.faults import Faults
-from jax_cudnn_ops.tuning.heuristic import ahead_of_time, first_trusted
-from jax_cudnn_ops.tuning.lookahead import look_ahead
+from jax_cudnn_ops.tuning.heuristic import ahead_of_time, expected, first_trusted
+from jax_cudnn_ops.tuning.lookahead import tuning
 from jax_cudnn_ops.tuning.memory import NoRoomError, free_for_programs
 from jax_cudnn_ops.tuning.search import fastest
 from jax_cudnn_ops.tuning.validation import validated
@@ -69,10 +69,12 @@ def _select(
 ) -> Outcome:
     """The choice, and whether a less busy host would have had no other route to choose."""
     faults = Faults()
-    if options.selection != "heuristic":
-        look_ahead(gpu)
-    selector = first_trusted if options.selection == "heuristic" else fastest
-    choice = selector(variants, gpu, options, faults) or _no_candidate(options)
+    if options.selection == "heuristic":
+        found = first_trusted(variants, gpu, options, faults)
+    else:
+        with tuning(problem, gpu):
+            found = fastest(variants, gpu, options, faults)
+    choice = found or _no_candidate(options)
     if choice.unsupported and faults.first_cause:
         _warn_once(problem, f"every candidate failed. The first, {faults.first_cause}")
     choice = dataclasses.replace(choice, reason=faults.appended_to(choice.reason + remark))
@@ -155,18 +157,34 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
     return choice
 
 
-def choose(
-    problem: Problem, options: Options, slicing: Slicing, devices: Sequence[Any] = ()
-) -> Choice:
-    """How each slice of `problem` runs on those CUDA devices. `options` are the effective ones."""
+def _variants_or_choice(
+    problem: Problem, options: Options, slicing: Slicing
+) -> list[Variant] | Choice:
+    """A slice's variants, or else the choice that leaves the problem to XLA."""
     if reason := left_to_xla(problem, options):
         return Choice("reference", reason)
     if problem.is_symbolic:
         return _unsupported("its shapes are symbolic")
     problem = problem.one_slice(slicing)
-    variants = find_variants(problem, options)
-    if not variants:
-        return _unsupported(refusal(problem, options))
+    return find_variants(problem, options) or _unsupported(refusal(problem, options))
+
+
+def preview(problem: Problem, options: Options, slicing: Slicing) -> Choice:
+    """The route that `choose` is expected to take on an H100. Without settings, it cannot run."""
+    variants = _variants_or_choice(problem, options, slicing)
+    if isinstance(variants, Choice):
+        return variants
+    return expected(variants, options) or _no_candidate(options)
+
+
+def choose(
+    problem: Problem, options: Options, slicing: Slicing, devices: Sequence[Any] = ()
+) -> Choice:
+    """How each slice of `problem` runs on those CUDA devices. `options` are the effective ones."""
+    variants = _variants_or_choice(problem, options, slicing)
+    if isinstance(variants, Choice):
+        return variants
+    problem = problem.one_slice(slicing)
     gpu = local_gpu(devices)
     if gpu is None:
         return ahead_of_time(variants, options) or _no_candidate(options)

@@ -6,8 +6,6 @@ import statistics
 import time
 from collections.abc import Iterator, Sequence
 
-from tqdm import tqdm
-
 from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.operation import operation_of
 from jax_cudnn_ops.core.options import Options
@@ -35,10 +33,6 @@ _MOST_FINALISTS = 5
 _MOST_ROUNDS = 5
 _MICROSECONDS_A_FINALIST = 5000
 _MICROSECONDS_A_ROUND = 300
-
-
-class _ProgressBar(tqdm):
-    monitor_interval = 0  # Its monitor is a thread, which cannot start while Python is exiting.
 
 
 @dataclasses.dataclass(eq=False)
@@ -148,10 +142,7 @@ class Timer:
     def _time_once(self, time_to_beat: float) -> Iterator[Timed]:
         problem, fraction, pruning = self._problem, self._problem.fraction(), _Pruning()
         is_exhaustive = self._options.selection == "exhaustive"
-        # Shown on a terminal only.
-        for candidate in _ProgressBar(
-            self._candidates, f"tuning {problem}", leave=False, disable=None
-        ):
+        for candidate in self._candidates:
             start, has_rival = time.monotonic(), time_to_beat < math.inf
             if has_rival and start > self._deadline:
                 return

@@ -436,6 +436,30 @@ def test_explain_lists_fusions_and_near_misses_of_a_step_that_has_run():
 
 
 @pytest.mark.usefixtures("small")
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, jax.checkpoint], ids=["bare", "jit", "remat"]
+)
+def test_one_layer_can_opt_out(wrap):
+    def layer(x):
+        return jax.nn.silu(norm(conv(x, W[:, :, :1], feature_group_count=8)))
+
+    def loss(x):
+        with jax.named_scope("kept"):
+            x = wrap(layer)(x)
+        with jax.named_scope("left"), jco.options(route="Reference"):
+            return jnp.sin(wrap(layer)(x)).sum()
+
+    step = jax.grad(jco.optimize(loss))
+    report = jco.explain(step, X)
+    routes = {(row.name, row.route == "reference") for row in report.preview or report}
+    assert routes == {("kept", False), ("left", True)}
+    assert fused(step, X) == ["norm + silu"]
+    with jco.install():
+        assert "stablehlo.convolution" in cuda_text(step, X)
+    assert_close(on_handlers(step, X), jax.jit(jax.grad(loss))(X))
+
+
+@pytest.mark.usefixtures("small")
 def test_eager_calls_compile_once_and_hold_no_arrays():
     optimized, compiled = jco.optimize(jax.jit(lambda *arrays: block(*arrays))), []
 

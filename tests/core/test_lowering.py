@@ -115,7 +115,7 @@ def test_explain_lists_every_call_wherever_it_is():
         zip(["conv", "conv", "relu", "max_pool"], routes)
     )
     assert [row.time_us is None for row in report] == [route == "reference" for route in routes]
-    assert re.search(r"conv +float32 4x8x8x8 -> 4x8x4x4 window=3x3 stride=2x2", str(report))
+    assert re.search(r"2  conv +f32 4x8x8x8 -> 4x8x4x4 window=3x3", str(report))
 
 
 def test_explain_works_under_a_transfer_guard_and_inside_jit():

@@ -1,6 +1,5 @@
 """The examples, run as a user runs them."""
 
-import ast
 import os
 import re
 
@@ -25,8 +24,9 @@ def test_the_unet_learns_to_denoise(tmp_path):
     assert losses[-1] < losses[0] / 2
     assert after > before + 3
     assert io.imread(tmp_path / "picture.png").shape == (296, 3 * 448, 3)
-    routes = ast.literal_eval(re.search("Routes: (.*)", printed)[1])
-    assert (sum(routes.values()), routes.get("reference", 0)) == (41, 0 if ON_GPU else 41)
+    assert int(re.search(r"Ours: (\d+) calls", printed)[1]) >= 10
+    assert ("both sides are lax" in printed.lower()) != ON_GPU
+    assert float(re.search(r"difference: ([^,\s]+)", printed)[1]) < 0.05
 
 
 def test_pretrained_resnet_matches_pytorch(tmp_path):

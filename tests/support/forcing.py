@@ -12,7 +12,7 @@ from jax_cudnn_ops import primitive
 from jax_cudnn_ops.adoption.patterns import views
 from jax_cudnn_ops.core.gpu import Gpu, local_gpu
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.ops.convolution import direct, tensor_core
+from jax_cudnn_ops.ops.convolution import kernels, tensor_core
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.tuning import selection, variants
 from jax_cudnn_ops.tuning.choice import Choice
@@ -102,7 +102,7 @@ def fusing_at_any_size():
     with (
         mock.patch.object(views, "FEWEST_BYTES", 0),
         mock.patch.object(tensor_core, "competes", return_value=True),
-        mock.patch.object(direct, "FEWEST_LEADING_BYTES", 0),
+        mock.patch.object(kernels, "FEWEST_LEADING_BYTES", 0),
     ):
         yield
 

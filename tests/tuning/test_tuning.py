@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import re
 import weakref
 
@@ -13,6 +14,7 @@ from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.core import gpu
+from jax_cudnn_ops.diagnostics import explain
 from jax_cudnn_ops.ops.convolution import tensor_core
 from jax_cudnn_ops.tuning import cache, selection, timing
 from jax_cudnn_ops.tuning.store import Store
@@ -451,12 +453,28 @@ def test_info_names_versions_and_options(empty_cache, capsys):
     )
 
 
-def test_tuning_shows_progress_on_a_terminal_only(fake, capsys, monkeypatch):
-    engine()
-    assert capsys.readouterr().err == ""
+@pytest.mark.parametrize("way", [cuda_text, jco.explain])
+def test_a_steps_tuning_has_one_progress_bar_on_a_terminal_only(fake, capsys, monkeypatch, way):
+    def tune(*sizes):
+        def layers(x, w):
+            return [nn.conv(x[:size], w, channels_last=True) for size in sizes]
+
+        way(layers, *(jax.ShapeDtypeStruct(s, "bfloat16") for s in [(9, 8, 8, 8), (8, 8, 3, 3)]))
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(explain, "_platform_of", lambda devices: "gpu")
+    assert tune(1) == ""
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    engine((3, 8, 8, 8))
-    assert "tuning conv bfloat16 3x8x8x8" in capsys.readouterr().err
+    gc.disable()  # The bar must go at once.
+    try:
+        shown = tune(1, 2, 3, 2, 4)
+    finally:
+        gc.enable()
+    counts = [*dict.fromkeys(re.findall(r"tuning (\d/\d)", shown))]
+    assert counts[:3] == ["0/3", "1/3", "2/3"]
+    assert "conv bfloat16 3x8x8x8" in shown
+    assert re.search(r"\r +\r$", shown)
+    assert tune(1, 2) == ""
 
 
 @pytest.mark.parametrize("loader", ["start_cudnn", "nvrtc_architectures"])

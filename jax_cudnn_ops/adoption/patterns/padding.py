@@ -12,8 +12,8 @@ from jax_cudnn_ops.adoption.graph import Graph, Value
 from jax_cudnn_ops.adoption.patterns.upsampling import repetition
 from jax_cudnn_ops.adoption.patterns.views import before_batching, is_float
 from jax_cudnn_ops.core.problem import Sizes
+from jax_cudnn_ops.ops.convolution.padding_modes import NUMPY_MODES
 
-_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 _MOST_DEPTH = 16
 
 
@@ -80,7 +80,7 @@ def _pads(indices: np.ndarray, mode: str) -> tuple[int, int] | None:
     extra, most = len(indices) - size, {"circular": size, "reflect": size - 1}.get(mode, np.inf)
     for low in np.flatnonzero(indices[: max(extra + 1, 0)] == 0).tolist():
         pads = low, extra - low
-        padded = np.pad(np.arange(size), pads, _NUMPY_MODES[mode])  # type: ignore[call-overload]
+        padded = np.pad(np.arange(size), pads, NUMPY_MODES[mode])  # type: ignore[call-overload]
         if max(pads) <= most and np.array_equal(padded, indices):
             return pads
     return None
@@ -94,7 +94,7 @@ def padding_of(graph: Graph, value: Value) -> Padding | None:
     source, indices = _selection(graph, padded, {}, 0)
     kept = tuple((int(each.min()), int(each.max()) + 1) for each in indices)
     merged = padded.aval.ndim - value.aval.ndim
-    for mode in _NUMPY_MODES:
+    for mode in NUMPY_MODES:
         pads = tuple(filter(None, (_pads(each - each.min(), mode) for each in indices)))
         if len(pads) == len(indices) and any(map(any, pads)) and not any(map(any, pads[:merged])):
             sizes = [stop - start for start, stop in kept]

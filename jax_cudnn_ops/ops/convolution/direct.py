@@ -6,7 +6,6 @@ A candidate is a tiling, and for a kernel gradient also the number of partial su
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.device_model import DeviceModel
@@ -19,10 +18,10 @@ from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.convolution.direct_costs import promising_tilings
 from jax_cudnn_ops.ops.convolution.direct_tilings import MOST_PHASES, Geometry, Tiling
 from jax_cudnn_ops.ops.convolution.kernels import (
-    FEWEST_LEADING_BYTES,
     THREADS_A_BLOCK,
     convolution_constants,
     split_sum,
+    takes_large_layer,
 )
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
@@ -76,10 +75,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
 
 def leads(problem: Convolution, options: Options) -> bool:
     """Whether it is expected to win a grouped layer that is large enough to matter."""
-    if problem.is_symbolic or options.route != "auto" or problem.nbytes < FEWEST_LEADING_BYTES:
-        return False
-    stored = replace(problem.bare, features_last=problem.channels_last)
-    return problem.groups > 1 and _excels(problem) and _refusal(stored, options) is None
+    return takes_large_layer(_refusal, problem, options) and problem.groups > 1 and _excels(problem)
 
 
 def recomputes_freely(problem: Convolution, options: Options) -> bool:

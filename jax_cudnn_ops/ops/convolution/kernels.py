@@ -1,17 +1,29 @@
 """What the routes to our convolution kernels share."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import jax.numpy as jnp
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Attributes
 from jax_cudnn_ops.core.kernels import index_type, window_constants
+from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 THREADS_A_BLOCK = extension.DEFAULT_THREADS
 FEWEST_LEADING_BYTES = 2**22  # In a smaller layer, no kernel wins by enough to notice.
 _FINISH_COLUMNS = 8
+
+
+def takes_large_layer(
+    refusal: Callable[[Convolution, Options], str | None], problem: Convolution, options: Options
+) -> bool:
+    """Whether a layer is large enough to matter, and a route takes it as frameworks store it."""
+    if problem.is_symbolic or options.route != "auto" or problem.nbytes < FEWEST_LEADING_BYTES:
+        return False
+    return refusal(replace(problem.bare, features_last=problem.channels_last), options) is None
 
 
 def convolution_constants(problem: Convolution) -> Attributes:

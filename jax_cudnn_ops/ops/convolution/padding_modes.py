@@ -12,6 +12,7 @@ from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
 MODES = (None, "circular", "reflect", "replicate")  # As tensor_core_tiles.cuh counts them.
+NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
 
 
 def _pads(problem: Convolution) -> list[tuple[int, int]]:

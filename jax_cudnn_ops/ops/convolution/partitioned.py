@@ -10,8 +10,6 @@ from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.convolution import padding_modes, reference
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
-_NUMPY_MODES = {"circular": "wrap", "reflect": "reflect", "replicate": "edge"}
-
 
 def run(problem: Convolution, *operands: jax.Array) -> Arrays | None:
     if not problem.padding_mode:
@@ -19,7 +17,8 @@ def run(problem: Convolution, *operands: jax.Array) -> Arrays | None:
     unpadded = padding_modes.without_padding(problem)
     axes = zip(problem.low, problem.image, unpadded.image)
     widths = [(0, 0), (0, 0), *((low, padded - size - low) for low, size, padded in axes)]
-    pad = functools.partial(jnp.pad, pad_width=widths, mode=_NUMPY_MODES[problem.padding_mode])
+    mode = padding_modes.NUMPY_MODES[problem.padding_mode]
+    pad = functools.partial(jnp.pad, pad_width=widths, mode=mode)
     if problem.kind != "input_gradient":
         return reference.run_on_cuda(unpadded, pad(operands[0]), *operands[1:])
     gradient = widened(reference.run_on_cuda(unpadded, *operands)[0])

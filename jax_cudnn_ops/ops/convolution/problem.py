@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
+import numpy as np
+
 from jax_cudnn_ops.core.problem import (
     BATCH,
     CHANNELS,
@@ -100,6 +102,20 @@ class Convolution(Windowed):
     @property
     def products(self) -> int:
         return self.output_tensor.size * math.prod(self.filter_tensor.shape[1:])
+
+    @property
+    def flops(self) -> int:
+        """Products with a padding of zeros are left out."""
+        if self.padding_mode:
+            return 2 * self.products
+        count = 2 * self.batch * self.features * (self.channels // self.groups)
+        for o, s, k, d, low, i in zip(
+            self.output, self.stride, self.window, self.dilation, self.low, self.image
+        ):
+            offsets = np.arange(k) * d - low
+            first, stop = (np.clip(-((offsets - edge) // s), 0, o) for edge in (0, i))
+            count *= int((stop - first).sum())
+        return count
 
     @property
     def group_widths(self) -> tuple[int, int]:

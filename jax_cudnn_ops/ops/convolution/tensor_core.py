@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +16,7 @@ from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
 from jax_cudnn_ops.ops.activation.reference import activation_number
 from jax_cudnn_ops.ops.convolution import padding_modes
-from jax_cudnn_ops.ops.convolution.kernels import FEWEST_LEADING_BYTES, convolution_constants
+from jax_cudnn_ops.ops.convolution.kernels import convolution_constants, takes_large_layer
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.tensor_core_costs import Tiling, promising_tilings
 
@@ -74,12 +73,12 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
 
 def competes(problem: Convolution, options: Options) -> bool:
     """Whether it takes a layer that is large enough to matter, and is expected at least to tie."""
-    if problem.is_symbolic or options.route != "auto" or problem.nbytes < FEWEST_LEADING_BYTES:
+    if not takes_large_layer(_refusal, problem, options):
         return False
-    stored = replace(problem.bare, features_last=problem.channels_last)
     narrow, wide = problem.group_widths
-    ties = narrow >= FEW_CHANNELS and wide <= 64
-    return _refusal(stored, options) is None and (ties or _excels(problem))
+    if problem.padding_mode:  # cuDNN needs a padded copy, which makes up for its faster products.
+        return wide <= 128
+    return (narrow >= FEW_CHANNELS and wide <= 64) or _excels(problem)
 
 
 def leads(problem: Convolution, options: Options) -> bool:

@@ -1,0 +1,105 @@
+"""What `explain` returns, and how it is laid out."""
+
+import collections
+import os
+from collections.abc import Iterator, Sequence
+
+from jax_cudnn_ops.adoption.fusions import Fusion
+from jax_cudnn_ops.diagnostics import chart
+from jax_cudnn_ops.diagnostics.rows import Row, merged, shortened
+from jax_cudnn_ops.diagnostics.tables import Column, Displayed, Table
+
+_NAME = Column("name", 22)
+_COUNT = Column("count", 7, "right")
+_CALLS = (_NAME, _COUNT, Column("op", 20), Column("problem", 36), Column("route", 16))
+_FUSIONS = (_NAME, _COUNT, Column("pattern", 44), Column("operand", 27), Column("outcome", 10))
+_PREVIEW = (
+    "This runs as plain lax here. Below is what an H100 would take under install(), before tuning, "
+    "which may take more."
+)
+
+
+def _time(rows: Sequence[Row]) -> str:
+    is_timed = all(row.time_us is not None for row in rows)
+    return f"{'>' * (not is_timed)}{sum(row.total_us for row in rows):.1f}"
+
+
+def _flops(rows: Sequence[Row]) -> int:
+    return sum(row.count * row.problem.flops for row in rows if not row.problem.is_symbolic)
+
+
+def _ours(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.route != "reference"]
+
+
+def _totals(rows: Sequence[Row], fusions: Sequence[Fusion]) -> Iterator[str]:
+    def calls(some: Sequence[Row]) -> str:
+        count = sum(row.count for row in some)
+        return f"{count} call{'s' * (count != 1)}, {_time(some)} us"
+
+    ours, left = _ours(rows), [row for row in rows if row.route == "reference"]
+    if any(row.time_us is None for row in rows):
+        yield "A time after > was not measured. It is the floor: the GPU's best rate would give it."
+    if fusions:
+        fused = sum(fusion.reason is None for fusion in fusions)
+        yield f"optimize: {fused} fused, {len(fusions) - fused} not."
+    if flops := _flops(rows):
+        yield (
+            f"Convolutions: {flops / 1e9:.4g} GFLOP, of which cost_analysis() misses "
+            f"{_flops(ours) / 1e9:.4g} on a GPU."
+        )
+    yield f"Total: {calls(rows)}. Ours: {calls(ours)}. XLA's: {calls(left)}."
+
+
+class Report(Displayed, tuple[Row, ...]):
+    """One row for each call, in the order of the trace. Prints as a table."""
+
+    # What `optimize` fused, and what it nearly did.
+    fusions: Sequence[Fusion] = ()
+    # Off a GPU, the rows that one would give under `install()`, untimed.
+    preview: Sequence[Row] | None = None
+
+    @property
+    def flops(self) -> int:
+        """Of the convolutions that run as custom calls, which `cost_analysis()` cannot count."""
+        return _flops(_ours(merged(self)))
+
+    @property
+    def merged(self) -> list[Row]:
+        """The table's rows: one for each set of equal calls, the costliest first."""
+        return merged(self.preview or self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Draws where the time goes, in the format that the suffix names."""
+        chart.draw(self.merged, os.path.expanduser(path))
+
+    def _parts(self) -> Iterator[Table | str]:
+        notes: dict[str, int] = {}
+
+        def note(reason: str) -> str:
+            return f"[{notes.setdefault(reason, len(notes) + 1)}]"
+
+        rows, width = self.merged, _NAME.width or 0
+        if self.preview:
+            yield _PREVIEW
+        if rows:
+            cells = [
+                (shortened(r.name, width), r.count, r.op, r.layer, f"{r.runner} {note(r.reason)}")
+                for r in rows
+            ]
+            timed = [(*each, _time([row])) for each, row in zip(cells, rows)]
+            yield Table((*_CALLS, Column("us", 9, "right")), timed)
+        else:
+            yield "The step has no convolution, pool or call of jax_cudnn_ops."
+        equal = collections.defaultdict(list)
+        for fusion in self.fusions:
+            equal[fusion.pattern, fusion.operand, fusion.reason].append(fusion.name)
+        found = [
+            (shortened(names[0], width), len(names), *what, f"left {note(why)}" if why else "fused")
+            for (*what, why), names in equal.items()
+        ]
+        if found:
+            yield Table(_FUSIONS, found)
+        if notes:
+            yield "\n".join(f"[{number}] {reason}" for reason, number in notes.items())
+        yield "\n".join(_totals(rows, self.fusions))

@@ -1,0 +1,161 @@
+"""`compare`: on the GPU, or else on the host's stand-in."""
+
+import functools
+import math
+import re
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops.core.options import current_options
+from jax_cudnn_ops.diagnostics import compare
+from jax_cudnn_ops.diagnostics.difference import largest_difference, on_host
+
+from support import ON_GPU, cuda_text
+from support.steps import FRAMEWORKS, framework_step
+
+
+@pytest.fixture(autouse=True)
+def _brief(monkeypatch):
+    monkeypatch.setattr(compare, "_TURNS", 3)
+    monkeypatch.setattr(compare, "_MOST_CALLS_A_BURST", 2)
+
+
+def is_lax():
+    return current_options().route == "reference"
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_it_runs_each_frameworks_step_and_leaves_its_arguments(name, handlers):
+    step, args, kwargs = framework_step(name, lambda loss: loss)
+    before, runs = on_host(args, "arguments"), handlers()
+    comparison = jco.compare(step, *args, **kwargs)
+    assert handlers() > runs
+    assert largest_difference(on_host(args, "arguments"), before) == (0, "")
+    assert comparison.difference < 1e-5
+    assert min(comparison.lax_mib, comparison.ours_mib) > 2 * 8 * 8 * 4 * 4 / 2**20
+
+
+def test_only_one_side_runs_our_handlers_even_under_optimize_and_install(handlers):
+    ran = {False: 0, True: 0}
+    step, args, kwargs = framework_step("haiku", jco.optimize)
+
+    def counted():
+        before = handlers()
+        jax.block_until_ready(step(*args, **kwargs))
+        ran[is_lax()] += handlers() - before
+
+    with jco.install(), jco.options(route="reference"):
+        jco.compare(counted)
+    assert ran[False] > 0 == ran[True]
+
+
+def test_the_sides_take_turns_and_the_table_has_their_figures():
+    sides = []
+
+    @jax.jit
+    def scaled(x):
+        time.sleep(0.3 * is_lax())  # Only while it is traced.
+        return {"y": x * (1 if is_lax() else 1.25), "more": jnp.tile(x, 1 + is_lax())[: len(x)]}
+
+    def step(x, step):
+        sides.append(is_lax())
+        time.sleep(step * (4 if is_lax() else 1))
+        return scaled(x)
+
+    x = jnp.ones(2**18, "float32")
+    scaled(x)
+    comparison = jco.compare(step, x, step=0.01)
+    assert sides[-12:] == [True, True, False, False] * 3
+    assert comparison.lax_ms >= 40
+    assert comparison.ours_ms >= 10
+    assert comparison.lax_first_call_s >= 0.3
+    assert comparison.speedup == comparison.lax_ms / comparison.ours_ms
+    assert (comparison.difference, comparison.where) == (0.25, "result/y")
+    assert comparison.ours_mib == pytest.approx(3, rel=0.01)
+    assert re.search(
+        r"(?s)step, ms.*first call.*memory.*Speed-up.*0.25, in result/y", str(comparison)
+    )
+    assert ("XLA kept every call" if ON_GPU else "no GPU, so both sides are lax") in str(comparison)
+    assert "<table>" in comparison._repr_html_()
+
+
+def test_what_a_step_changes_in_place_is_compared_and_not_kept():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def step(first, second, counter, host):
+        assert first is second
+        first[...] += 1 if is_lax() else 2
+        counter[...] += 1
+        host += 1
+
+    shared, counter, host = nnx.Variable(jnp.ones(2)), jax.new_ref(jnp.zeros(())), np.zeros(2)
+    comparison = jco.compare(functools.partial(step, shared, shared), counter, host=host)
+    assert comparison.difference == 0.5
+    assert (shared[...].tolist(), counter[...], host.tolist()) == ([1, 1], 0, [0, 0])
+
+
+def test_copies_keep_their_sharding_and_weak_type():
+    mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
+    x = jax.device_put(np.ones(4), jax.NamedSharding(mesh, jax.P("a")))
+    seen = set()
+
+    def step(x, rate):
+        seen.add((x.sharding, rate.weak_type, rate.committed))
+        return doubled(x)
+
+    doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)
+    jco.compare(step, x, jnp.asarray(0.1))
+    assert seen == {(x.sharding, True, False)}
+    assert x.sum() == 4
+
+
+def test_the_librarys_state_is_left_as_it_was_even_after_an_error():
+    def is_installed():
+        return "@jax_cudnn_ops_" in cuda_text(lambda x: jnp.convolve(x, x), np.ones(9, "float32"))
+
+    before = current_options()
+    with pytest.raises(ZeroDivisionError):
+        jco.compare(lambda: 1 / is_lax())
+    assert (is_installed(), current_options()) == (False, before)
+    with jco.install():
+        jco.compare(lambda: 0)
+        assert is_installed()
+
+
+def test_a_step_outside_jit_is_pointed_out():
+    gradient = jax.grad(lambda x: jnp.tanh(jnp.sin(x) + 1).sum())
+    assert "Try jax.jit" in jco.compare(gradient, np.ones(2)).remark
+    assert "Try jax.jit" not in jco.compare(jax.jit(gradient), np.ones(2)).remark
+
+
+def test_arguments_that_cannot_run_are_refused():
+    used = jnp.ones(2)
+    used.delete()
+    with pytest.raises(ValueError, match="donated to an earlier call"):
+        jco.compare(jnp.sin, used)
+    with pytest.raises(TypeError, match="needs real arrays"):
+        jco.compare(jnp.sin, jax.ShapeDtypeStruct((2,), "float32"))
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "difference"),
+    [
+        ([[np.nan, np.inf, 3]], [[np.nan, np.inf, 2]], 0.5),
+        ([[np.nan, 2]], [[1, 2]], math.inf),
+        ([[1]], [[0]], math.inf),
+        ([[1j]], [[2j]], 0.5),
+        ([[1000], [3]], [[1000], [2]], 0.5),
+        ([[1, -1], np.eye(2) * 100], [[0, 0], np.eye(2) * 100], 0.01),
+        ([[1], [1]], [[1]], math.inf),
+    ],
+)
+def test_a_difference_is_relative_to_its_array_or_for_a_bias_its_layer(
+    actual, expected, difference
+):
+    results = (on_host([*map(np.array, side)], "") for side in (actual, expected))
+    assert largest_difference(*results)[0] == difference

@@ -1,0 +1,152 @@
+"""What `explain` takes, and how it shows what it found."""
+
+import collections
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from skimage import io
+
+import jax_cudnn_ops as jco
+from jax_cudnn_ops import nn
+from jax_cudnn_ops.diagnostics import explain
+
+from support import NHWC, ON_GPU
+from support.fake_gpu import Engine, FakeGpu
+from support.steps import FRAMEWORKS, framework_step
+
+
+def array(*shape):
+    return jax.ShapeDtypeStruct(shape, "float32")
+
+
+def conv(x, w, stride=1, **more):
+    return lax.conv_general_dilated(x, w, (stride,) * 2, "SAME", dimension_numbers=NHWC, **more)
+
+
+def on_cpu(*arguments):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jco.explain(*arguments)
+
+
+NAMES = {
+    "linen": "Model/Conv_0",
+    "nnx": r"steps\.py:\d+",
+    "equinox": "Sequential/Conv",
+    "haiku": "conv2_d",
+    "keras": r".*depthwise_conv2d.*|steps\.py:\d+",
+}
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_it_takes_each_frameworks_step(name):
+    step, args, kwargs = framework_step(name, jco.optimize)
+    before = jax.tree.leaves(args)
+    report = jco.explain(step, *args, **kwargs)
+    assert collections.Counter(row.op for row in report) == {"conv": 3, "conv_kernel_gradient": 2}
+    assert [row.count for row in report if row.op == "conv_kernel_gradient"] == [2, 2]
+    assert re.fullmatch(f"({NAMES[name]})(_1)?", report[0].name)
+    assert "reference" not in {row.route for row in report.merged}
+    assert all(a is b for a, b in zip(before, jax.tree.leaves(args), strict=True))
+
+
+def test_a_number_may_be_a_flag_or_stand_for_an_array():
+    x = array(1, 1, 8)
+    for size in (2, np.int64(2)):
+        (row,) = jco.explain(jax.jit(nn.max_pool, static_argnums=1), x, size)
+        assert row.problem.window == (2,)
+    assert not jco.explain(lambda x, pools: nn.max_pool(x, 2) if pools else x, x, pools=False)
+    assert len(jco.explain(lambda x, gain: nn.relu(x * gain.astype(x.dtype)), x, 0.5)) == 1
+    with pytest.raises(AttributeError, match="'float' object has no attribute 'nothing'"):
+        jco.explain(lambda gain: gain.nothing, 0.5)
+
+
+def test_what_is_no_function_to_trace_is_refused():
+    with pytest.raises(TypeError, match="got ndarray: pass it uncalled"):
+        jco.explain(np.ones(3))
+    with pytest.raises(TypeError, match="already compiled"):
+        jco.explain(jax.jit(lambda: 0).lower().compile())
+
+
+def tower(x, w, wide):
+    with jax.named_scope("stem"):
+        x = nn.max_pool(x, 2, channels_last=True)
+    with jax.named_scope("a/very/long/path/" * 9 + "<b>$\\block$"):
+        x = lax.scan(lambda x, _: (jax.jit(conv)(x, w), None), x, length=5)[0]
+    return conv(conv(x, w), wide)
+
+
+TOWER = tower, array(256, 128, 128, 16), array(3, 3, 16, 16), array(3, 3, 16, 1024)
+
+
+def test_equal_layers_are_merged_named_and_ranked_in_120_columns():
+    report = on_cpu(*TOWER)
+    assert [(r.op, r.count) for r in report] == [("max_pool", 1), *[("conv", 6)] * 2, ("conv", 1)]
+    assert report[0].name == "stem"
+    assert re.fullmatch(r"test_explain\.py:\d+", report[2].name)
+    assert [(r.op, r.count) for r in report.merged] == [("conv", 1), ("conv", 6), ("max_pool", 1)]
+    lines = str(report).splitlines()
+    assert max(map(len, lines)) <= 120
+    assert sum("256x16x64x64 -> 256x16x64x64" in line for line in lines) == 1
+    assert re.match(r"Total: 8 calls, >[\d.]+ us. Ours: 7 calls.* XLA's: 1 call,", lines[-1])
+
+
+def test_without_a_gpu_the_rows_say_what_runs_and_the_table_what_would():
+    report = on_cpu(*TOWER)
+    assert {(r.route, r.reason) for r in report} == {("reference", "it runs on cpu, not CUDA")}
+    assert [r.route for r in report.preview] == ["kernel", *["tensor_core"] * 2, "reference"]
+    assert "what an H100 would take" in str(report)
+    assert report.flops == 0
+    assert (jco.explain(nn.relu, array(4)).preview is None) == ON_GPU
+
+
+@pytest.mark.usefixtures("empty_cache")
+def test_timed_calls_are_ranked_by_their_times(monkeypatch):
+    FakeGpu(monkeypatch).engines = [Engine(40)]
+    monkeypatch.setattr(explain, "_platform_of", lambda devices: "gpu")
+
+    def layers(x, w):
+        return nn.conv(x, w), [nn.conv(x[:1], w) for _ in range(3)]
+
+    with jco.options(route="cudnn"):
+        report = jco.explain(layers, array(2, 8, 16), array(8, 8, 3))
+    assert [(row.count, row.total_us) for row in report.merged] == [(3, 120), (1, 40)]
+    assert str(report).endswith(
+        "Total: 4 calls, 160.0 us. Ours: 4 calls, 160.0 us. XLA's: 0 calls, 0.0 us."
+    )
+    assert report.flops == 5 * 2 * 14 * 8 * 8 * 3
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [{}, {"stride": 2}, {"rhs_dilation": (3, 1)}, {"stride": 3, "feature_group_count": 2}],
+    ids=str,
+)
+def test_flops_are_counted_as_xla_counts_them(geometry):
+    layer = functools.partial(conv, **geometry)
+    x, w = array(2, 9, 11, 4), array(3, 4, 4 // geometry.get("feature_group_count", 1), 6)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(layer).lower(x, w).cost_analysis()["flops"]
+    report = on_cpu(jax.grad(lambda x, w: jnp.sum(layer(x, w)), (0, 1)), x, w)
+    assert [row.problem.flops for row in report] == [expected] * 3
+
+
+def test_a_notebook_gets_a_table_in_which_names_stay_text():
+    markup = on_cpu(*TOWER)._repr_html_()
+    assert markup.count("<tr>") == 4
+    assert "&lt;b&gt;" in markup
+    assert "<b>" not in markup
+
+
+def test_it_draws_where_the_time_goes(tmp_path):
+    def ours_in(report):
+        report.save(tmp_path / "report.png")
+        return (io.imread(tmp_path / "report.png")[..., :3] == (0x2A, 0x7A, 0xB9)).all(-1).sum()
+
+    empty = jco.explain(jnp.sin, 1.0)
+    assert "no convolution" in str(empty)
+    assert ours_in(on_cpu(*TOWER)) > 10 * ours_in(empty)
