@@ -25,6 +25,19 @@ def _step_ms(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
     return 1e3 * seconds_a_call(step, wait, _BURSTS, _SECONDS_A_BURST)
 
 
+def figures_of(compiled: Any, arguments: Any) -> dict[str, Any]:
+    (loss, _), gradients = compiled(*arguments)
+    squares = (np.square(array).sum() for array in jax.device_get(jax.tree.leaves(gradients)))
+    memory = compiled.memory_analysis()
+    held = (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes)
+    return {
+        "loss": float(loss),
+        "gradient_norm": math.sqrt(sum(squares)),
+        "step_ms": _step_ms(lambda: compiled(*arguments), jax.block_until_ready),
+        "step_mib": sum(held) / 2**20,
+    }
+
+
 def measure_jax(model: Model, contender: str) -> dict[str, Any]:
     installed = contender in ("ours", "warm")
     start = time.perf_counter()
@@ -32,18 +45,14 @@ def measure_jax(model: Model, contender: str) -> dict[str, Any]:
         jco.install()
     installing = time.perf_counter() - start
     step, arguments = jax_step(model, jco.optimize) if contender == "optimized" else jax_step(model)
+    arguments = jax.block_until_ready(jax.device_put(arguments))
     start = time.perf_counter() - installing
-    (loss, _), gradients = jax.block_until_ready(step(*arguments))
+    jax.block_until_ready(step(*arguments))
     figures: dict[str, Any] = {"first_step_s": time.perf_counter() - start}
     if contender == "warm":
         return figures
     figures["peak_mib"] = jax.devices()[0].memory_stats()["peak_bytes_in_use"] / 2**20
-    squares = (np.square(array).sum() for array in jax.device_get(jax.tree.leaves(gradients)))
-    figures |= {"loss": float(loss), "gradient_norm": math.sqrt(sum(squares))}
-    figures["step_ms"] = _step_ms(lambda: step(*arguments), jax.block_until_ready)
-    memory = step.lower(*arguments).compile().memory_analysis()
-    held = (memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes)
-    figures["step_mib"] = sum(held) / 2**20
+    figures |= figures_of(step.lower(*arguments).compile(), arguments)
     if contender != "lax":
         rows = jco.explain(step, *arguments)
         figures["routes"] = collections.Counter(

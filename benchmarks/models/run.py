@@ -15,6 +15,7 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from benchmarks.models.steps import LEAST_OPTIMIZED_SPEEDS, MODELS
+from benchmarks.models.together import measure_together
 from benchmarks.processes import measured_by
 
 # model -> contender -> figure
@@ -73,14 +74,16 @@ def targets(figures: Figures) -> str:
     def verdict(text: str, met: bool) -> str:
         return text if met else f"{text} MISSED"
 
+    def first_step(row: dict[str, Any], who: str, most: float) -> str:
+        if "first_step_s" not in row["lax"]:
+            return "-"
+        ratio = row[who]["first_step_s"] / row["lax"]["first_step_s"]
+        return verdict(f"{ratio:.2f}", ratio <= most)
+
     rows = []
     for name, row in figures.items():
-        compared = ("step_ms", "peak_mib", "step_mib")
-        ratios = {key: row["ours"][key] / row["lax"][key] for key in compared}
-        speed, memory = 1 / ratios["step_ms"], max(ratios["peak_mib"], ratios["step_mib"])
-        cold, warm = (
-            row[who]["first_step_s"] / row["lax"]["first_step_s"] for who in ("ours", "warm")
-        )
+        speed = row["lax"]["step_ms"] / row["ours"]["step_ms"]
+        memory = max(row["ours"][key] / mib for key, mib in row["lax"].items() if "_mib" in key)
         least, optimized = MODELS[name].least_speed, row["optimized"]
         fused_speed = row["lax"]["step_ms"] / optimized["step_ms"]
         least_fused = max(LEAST_OPTIMIZED_SPEEDS.get(name, 0), speed / 1.03)
@@ -90,8 +93,8 @@ def targets(figures: Figures) -> str:
                 name,
                 f"{speed:.2f}x",
                 verdict(f"{least:.2f}x", speed >= least),
-                verdict(f"{cold:.2f}", cold <= _MOST_FIRST_STEP),
-                verdict(f"{warm:.2f}", warm <= _MOST_WARM_FIRST_STEP),
+                first_step(row, "ours", _MOST_FIRST_STEP),
+                first_step(row, "warm", _MOST_WARM_FIRST_STEP),
                 verdict(f"{memory:.2f}", memory <= _MOST_MEMORY),
                 f"{fused_speed:.2f}x",
                 verdict(f"{least_fused:.2f}x", fused_speed >= least_fused),
@@ -120,23 +123,35 @@ def main() -> None:
         "--peers", nargs="*", choices=PEERS, default=PEERS, help="none, to time only ours"
     )
     parser.add_argument("--runs", type=int, default=1, help="report the medians of so many")
+    parser.add_argument(
+        "--together",
+        action="store_true",
+        help="compile side by side: several times as quick, without first steps and PyTorch",
+    )
     parser.add_argument("--json", type=Path, help="where to save every figure and the routes taken")
     arguments = parser.parse_args()
     if arguments.runs < 1:
         parser.error("--runs must be at least 1")
+    if arguments.together and arguments.runs > 1:
+        parser.error("--together makes one run")
     figures: Figures = {}
     for pattern in arguments.patterns:
         if not (names := fnmatch.filter(MODELS, pattern.lower())):
             parser.error(f"{pattern!r} matches none of {', '.join(MODELS)}")
         figures |= {name: {} for name in names}
 
-    for name in tqdm(figures, leave=False, disable=None):
-        peers = [
-            peer for peer in arguments.peers if peer != "torch" or MODELS[name].torchvision_name
-        ]
-        figures[name] = measure(name, ["ours", "optimized", *peers], arguments.runs)
+    def keep(found: Figures) -> None:
+        figures.update(found)
         if arguments.json:
             arguments.json.write_text(json.dumps(figures, indent=1))
+
+    if arguments.together:
+        with tempfile.TemporaryDirectory() as caches:
+            keep(measure_together([*figures], "lax" in arguments.peers, Path(caches)))
+    else:
+        for name in tqdm(figures, leave=False, disable=None):
+            peers = [p for p in arguments.peers if p != "torch" or MODELS[name].torchvision_name]
+            keep({name: measure(name, ["ours", "optimized", *peers], arguments.runs)})
     print(table(figures))
     if "lax" in arguments.peers:
         print("", targets(figures), sep="\n")

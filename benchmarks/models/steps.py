@@ -102,7 +102,7 @@ def jax_step(
         y, state = apply(params, state, x)
         return jnp.mean(jnp.square(y.astype("float32") - 1)), state
 
-    # Made on the host, so that nothing is compiled or tuned before the first step.
+    # On the host, so that nothing is compiled or tuned before the first step.
     arguments = (*jax.tree.map_with_path(initial, shapes), x)
     step = jax.value_and_grad(loss, has_aux=True) if model.training else lambda *a: (loss(*a), ())
-    return jax.jit(step), jax.block_until_ready(jax.device_put(arguments))
+    return jax.jit(step), arguments
