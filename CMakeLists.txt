@@ -45,9 +45,12 @@ target_include_directories(_extension PRIVATE csrc "${CMAKE_CURRENT_BINARY_DIR}"
 target_include_directories(_extension SYSTEM PRIVATE ${PACKAGED_HEADERS})
 target_compile_options(_extension PRIVATE -Wall -Wextra -Wconversion
                                           $<$<BOOL:${JAX_CUDNN_OPS_WERROR}>:-Werror>)
-# Most sources are short, and would spend their time on these.
-target_precompile_headers(
-  _extension PRIVATE <algorithm> <functional> <map> <memory> <mutex> <optional> <set> <span> <string>
-  <variant> <vector>)
+# Most sources are short and would spend their time on headers, so a folder compiles as one unit.
+set_target_properties(_extension PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder cudnn jit kernels kernels/convolution runtime)
+  file(GLOB_RECURSE group csrc/${folder}/*.cc)
+  string(MAKE_C_IDENTIFIER ${folder} unit)
+  set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${unit})
+endforeach()
 target_link_libraries(_extension PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _extension LIBRARY DESTINATION jax_cudnn_ops)
