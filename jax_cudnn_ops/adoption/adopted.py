@@ -45,12 +45,12 @@ def _rule(
 ) -> Callable[..., Any]:
     """`transformation(operation, static, *arrays)` of lax's own operation, traced once."""
 
-    def jco_rule(*arrays: Any) -> Any:
+    def run(*arrays: Any) -> Any:
         operation = functools.partial(lax.bind, **dict(settings))
         with in_force(options):
             return adopting(functools.partial(transformation, operation, static), *arrays)
 
-    return jax.jit(jco_rule, inline=True)
+    return jax.jit(run, inline=True)
 
 
 def _filled(given: Sequence[Any], others: Sequence[Any]) -> list[Any]:

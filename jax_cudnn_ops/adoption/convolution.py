@@ -76,6 +76,8 @@ def _needs_replacing(equation: Equation, operand_dtype: Any) -> bool:
 
 
 def _why_convolution_stays(equation: Equation, operand_dtype: Any) -> str | None:
+    if jnp.issubdtype(operand_dtype, jnp.complexfloating):
+        return "lax splits it into three real convolutions, which install() treats as any others"
     if equation.dtype not in FLOATS or operand_dtype != equation.dtype:
         return f"install() takes floats of one type, not {operand_dtype} into {equation.dtype}"
     if not equation.problem.is_symbolic and _xla_does_as_well(equation):

@@ -106,7 +106,7 @@ def _flattened(equation: Any) -> Iterator[Any]:
     for inner in body.eqns:
         inputs = [v if isinstance(v, Literal) else names[v] for v in inner.invars]
         outputs = [names.setdefault(v, Var(v.aval)) for v in inner.outvars]
-        source = inner.source_info.replace(name_stack=scope + inner.source_info.name_stack)
+        source = equation.source_info.replace(name_stack=scope + inner.source_info.name_stack)
         yield from _flattened(inner.replace(invars=inputs, outvars=outputs, source_info=source))
 
 
@@ -133,7 +133,7 @@ def _traced(function: Callable[..., Any], inputs: Sequence[Value], like: Node) -
 
 def _prominence(node: Node) -> tuple[bool, int, int]:
     depth = len(scopes_of(node.equation.source_info.name_stack))
-    return node.name == "conv_general_dilated", depth, node.position
+    return node.name == "conv_general_dilated", depth, -node.position
 
 
 class Graph:

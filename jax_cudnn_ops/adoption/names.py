@@ -32,7 +32,7 @@ def name_of(equation: Any, outer: Sequence[Any] = ()) -> str:
     chain = (*outer, equation)
     scopes = (scope for each in chain for scope in scopes_of(each.source_info.name_stack))
     path = "/".join(s.removeprefix("eqx.nn.") for s in scopes if not s.startswith(_NO_LAYERS))
-    # Equal layers share the trace of our own calls to jit, and so the lines inside those.
-    ours = (each for each in outer if str(each.params.get("name")).startswith("jco_"))
-    # Transposing a call to jit repeats its scopes.
-    return re.sub(r"(?<![^/])(.+)/\1(?![^/])", r"\1", path) or _line_of(next(ours, equation))
+    if "transpose(" in "".join(str(each.source_info.name_stack) for each in chain):
+        path = re.sub(r"(?<![^/])(.+)/\1(?![^/])", r"\1", path)  # That repeats a jit's scopes.
+    # A traceback ends at the nearest jit.
+    return path or next(filter(None, map(_line_of, reversed(chain))), "")

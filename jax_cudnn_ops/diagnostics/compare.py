@@ -14,7 +14,8 @@ import numpy as np
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.adoption.install import install
 from jax_cudnn_ops.core.options import current_options, options
-from jax_cudnn_ops.diagnostics.difference import largest_difference, on_host
+from jax_cudnn_ops.diagnostics.difference import largest_difference, leaves_by_path, on_host
+from jax_cudnn_ops.diagnostics.held import is_deleted
 from jax_cudnn_ops.diagnostics.step import Step
 from jax_cudnn_ops.diagnostics.tables import Column, Displayed, Table
 from jax_cudnn_ops.diagnostics.wall_clock import burst
@@ -68,17 +69,8 @@ def _copy(leaf: Any) -> Any:
     return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
-def _is_deleted(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and leaf.is_deleted()
-
-
 def _finish(outcome: Any) -> None:
-    jax.block_until_ready([leaf for leaf in jax.tree.leaves(outcome) if not _is_deleted(leaf)])
-
-
-def _run(call: Any) -> tuple[Any, Any]:
-    """Its result, and its arguments, where NNX leaves what it updates."""
-    return call(), (*call.args, call.keywords, call.func)
+    jax.block_until_ready([leaf for _, leaf in leaves_by_path(outcome, "") if not is_deleted(leaf)])
 
 
 def _programs() -> dict[int, Any]:
@@ -102,14 +94,14 @@ class _Side:
         call, known = step.on(copies), _programs()
         with self._in_force():
             start = time.perf_counter()
-            _finish(outcome := _run(call))
+            _finish(outcome := call())
             self.first_call_s = time.perf_counter() - start
         self.mibs = [_mib(program) for key, program in _programs().items() if key not in known]
-        self._is_used_up = [_is_deleted(c) or isinstance(c, jax.Ref) for c in copies]
+        self._is_used_up = [is_deleted(c) or isinstance(c, jax.Ref) for c in copies]
         self._kept = [a if used else c for a, c, used in zip(step.leaves, copies, self._is_used_up)]
-        given = set(map(id, copies))
-        updated = jax.tree.map(lambda leaf: None if id(leaf) in given else leaf, outcome[1])
-        self.results = on_host(outcome[0], "result") | on_host(updated, "arguments")
+        given = set(map(id, [*copies, *step.leaves]))
+        updated = [pair for pair in leaves_by_path(outcome[1], "state") if id(pair[1]) not in given]
+        self.results = on_host([*leaves_by_path(outcome[0], "result"), *updated])
 
     @contextlib.contextmanager
     def _in_force(self) -> Iterator[None]:
@@ -123,7 +115,7 @@ class _Side:
             for _ in range(calls)
         ]
         with self._in_force():
-            return burst(lambda: _run(prepared.pop()), _finish, calls)
+            return burst(lambda: prepared.pop()(), _finish, calls)
 
     def calls_a_burst(self) -> int:
         used_up = (a for a, used in zip(self._kept, self._is_used_up) if used)
@@ -132,26 +124,32 @@ class _Side:
         return math.ceil(min(_SECONDS_A_BURST / self.seconds(1), most, _MOST_CALLS_A_BURST))
 
 
-def _remarks(has_run_ours: bool, programs: int) -> Iterator[str]:
+def _remarks(has_run_ours: bool, lax: _Side) -> Iterator[str]:
     if not has_run_ours and jax.default_backend() != "gpu":
         yield "There is no GPU, so both sides are lax."
     elif not has_run_ours:
         yield "Both sides are lax, because XLA kept every call. explain() says why."
-    if programs > _FEW_PROGRAMS:
+    if not lax.results:
+        yield "The step gave no numbers, so nothing was compared."
+    if (programs := len(lax.mibs)) > _FEW_PROGRAMS:
         yield f"The step runs {programs} programs, so much of its time is dispatch. Try jax.jit."
 
 
 def compare(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
     """Times `step(*args, **kwargs)` as plain lax, and under `install()` with its `optimize`.
 
-    Every call starts from the arguments as they are now, and leaves them so.
+    Every call gets copies of the arguments, and of the arrays that the step itself holds.
     """
+    if getattr(step, "__name__", None) in ("train_on_batch", "fit"):
+        raise TypeError(
+            "that would train the Keras model: compare its train_step or stateless_call"
+        )
     parts = Step(step, args, kwargs)
     for leaf in parts.leaves:
         if isinstance(leaf, jax.core.Tracer | jax.ShapeDtypeStruct):
             raise TypeError("compare runs the step, so it needs real arrays, outside jit and grad")
-        if _is_deleted(leaf):
-            raise ValueError("an argument was donated to an earlier call: pass that call's result")
+        if is_deleted(leaf):
+            raise ValueError("an array was donated to an earlier call: pass that call's result")
     if jax.process_count() > 1:  # Each would size its bursts by its own clock, and hang.
         raise RuntimeError("compare works in one process, not in a jax.distributed job")
     route, before = current_options().route, extension.execution_count()
@@ -163,7 +161,7 @@ def compare(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
         turns = [[side.seconds(calls) for side, calls in counts.items()] for _ in range(_TURNS)]
     lax_ms, ours_ms = (1e3 * statistics.median(times) for times in zip(*turns))
     difference, where = largest_difference(ours.results, lax.results)
-    remark = "\n".join(_remarks(extension.execution_count() > before, len(lax.mibs)))
+    remark = "\n".join(_remarks(extension.execution_count() > before, lax))
     first_calls = lax.first_call_s, ours.first_call_s
     memory = max(lax.mibs, default=0), max(ours.mibs, default=0)
     return Comparison(lax_ms, ours_ms, *first_calls, *memory, difference, where, remark)

@@ -1,5 +1,6 @@
 """A user's step with its arguments, taken apart so that it can be called on other arrays."""
 
+import contextlib
 import functools
 import numbers
 import sys
@@ -12,16 +13,22 @@ from jax.extend.core import ClosedJaxpr
 
 from jax_cudnn_ops.adoption.nnx_state import flatten_modules, unbound
 from jax_cudnn_ops.adoption.trees import flatten
+from jax_cudnn_ops.diagnostics.held import holding, slots_of
 
 
-def is_array(value: Any) -> bool:
+def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OSU"
-    return isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct | jax.core.ShapedArray)
 
 
-def _is_array_or_number(value: Any) -> bool:
-    return is_array(value) or isinstance(value, numbers.Number | np.bool_)
+def _is_numeric(value: Any) -> bool:
+    return _jit_would_trace(value) and not isinstance(value, bool | np.bool_)
+
+
+def _jit_would_trace(value: Any) -> bool:
+    is_shaped = hasattr(value, "shape") and hasattr(value, "dtype")
+    return is_shaped or isinstance(value, numbers.Number)
 
 
 class Step:
@@ -38,33 +45,55 @@ class Step:
             args, kwargs = (*function.args, *args), {**function.keywords, **kwargs}
             function = function.func
         if nnx := sys.modules.get("flax.nnx"):
-            tree = *unbound(nnx, function, args), dict(kwargs)
-            self.leaves, self._rebuild = flatten_modules(nnx, tree)
-        else:
-            self.leaves, self._rebuild = flatten((function, args, dict(kwargs)))
+            function, args = unbound(nnx, function, args)
+        given = function, args, dict(kwargs)
+        arguments, _ = flatten(given)
+        self._slots, self._arguments = slots_of(function, arguments), set(map(id, arguments))
+        tree = *given, [slot.read() for slot in self._slots]
+        self.leaves, self._rebuild = flatten_modules(nnx, tree) if nnx else flatten(tree)
 
-    def on(self, leaves: Iterable[Any]) -> "functools.partial[Any]":
-        """The call, with new containers and modules around these leaves."""
-        function, args, kwargs = self._rebuild(iter(leaves))
-        return functools.partial(function, *args, **kwargs)
+    def on(self, leaves: Iterable[Any]) -> Callable[[], tuple[Any, Any]]:
+        """The call, with new containers and modules around these leaves.
 
-    def _traced(self, is_traced: Callable[[Any], bool]) -> tuple[ClosedJaxpr, list[Any]]:
+        It gives the step's result, and all that the step could have changed.
+        """
+        function, args, kwargs, held = self._rebuild(iter(leaves))
+
+        def call() -> tuple[Any, Any]:
+            with holding(self._slots, held):
+                result = function(*args, **kwargs)
+                now = {slot.name: slot.read() for slot in self._slots}
+            return result, {**dict(enumerate(args)), **kwargs, **now, "self": function}
+
+        return call
+
+    def _traced(self, is_traced: Sequence[bool]) -> tuple[ClosedJaxpr, list[Any]]:
         def call(*tracers: jax.Array) -> list[jax.Array]:
-            given = iter(tracers)
-            result = self.on(next(given) if is_traced(leaf) else leaf for leaf in self.leaves)()
+            given, pairs = iter(tracers), zip(self.leaves, is_traced)
+            result, _ = self.on(next(given) if traced else leaf for leaf, traced in pairs)()
             return [leaf for leaf in flatten(result)[0] if isinstance(leaf, jax.core.Tracer)]
 
-        arguments = list(filter(is_traced, self.leaves))
-        return jax.make_jaxpr(call)(*arguments), arguments
+        arguments = [leaf for leaf, traced in zip(self.leaves, is_traced) if traced]
+        # A Keras layer would keep tracers in its variables.
+        with getattr(sys.modules.get("keras"), "StatelessScope", contextlib.nullcontext)():
+            return jax.make_jaxpr(call)(*arguments), arguments
 
     def traced(self) -> tuple[ClosedJaxpr, list[Any]]:
-        """Its jaxpr, and the arguments of that. Only the step knows which numbers are static."""
-        try:
-            return self._traced(is_array)
-        except (AttributeError, TypeError) as error:
-            if all(is_array(leaf) == _is_array_or_number(leaf) for leaf in self.leaves):
-                raise
-            try:  # A function that is meant for `jit` may use a number as an array.
-                return self._traced(_is_array_or_number)
-            except Exception:
-                raise error from None
+        """Its jaxpr, and the arguments of that.
+
+        Only the step knows whether a number is static. It is taken to be, unless that fails.
+        """
+        ways = (
+            tuple(id(leaf) in self._arguments and rule(leaf) for leaf in self.leaves)
+            for rule in (_is_array, _is_numeric, _jit_would_trace)
+        )
+        errors = []
+        for is_traced in dict.fromkeys(ways):
+            try:
+                return self._traced(is_traced)
+            except Exception as error:
+                errors.append(error)
+        errors[0].add_note(
+            "explain traces its step as jit would. If need be, pass the jitted part."
+        )
+        raise errors[0]

@@ -354,6 +354,15 @@ def test_what_computes_on_the_host_stays_there_and_is_listed_so():
         assert [row.reason for row in jco.explain(fn, X, W)] == ["it runs on cpu, not CUDA"] * 2
 
 
+@pytest.mark.usefixtures("on_cuda")
+def test_a_complex_convolution_is_taken_as_three_real_ones(handlers):
+    x, w = np.complex128(X + 1j * X[::-1]), np.complex128(W - 2j * W[::-1])
+    actual, expected = installed(handlers, causal, x, w), jax.jit(causal)(x, w)
+    assert_close([actual.real, actual.imag], [expected.real, expected.imag])
+    with jco.install():
+        assert "three real convolutions" in jco.explain(causal, x, w)[0].reason
+
+
 def test_a_symbolic_window_stays_with_xla():
     def fn(x, other):
         n = other.shape[0]

@@ -1,5 +1,6 @@
 """`compare`: on the GPU, or else on the host's stand-in."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -13,7 +14,7 @@ import pytest
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.diagnostics import compare
-from jax_cudnn_ops.diagnostics.difference import largest_difference, on_host
+from jax_cudnn_ops.diagnostics.difference import largest_difference, leaves_by_path, on_host
 
 from support import ON_GPU, cuda_text
 from support.steps import FRAMEWORKS, framework_step
@@ -25,6 +26,10 @@ def _brief(monkeypatch):
     monkeypatch.setattr(compare, "_MOST_CALLS_A_BURST", 2)
 
 
+def numbers_in(tree):
+    return on_host(leaves_by_path(tree, ""))
+
+
 def is_lax():
     return current_options().route == "reference"
 
@@ -32,10 +37,10 @@ def is_lax():
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_it_runs_each_frameworks_step_and_leaves_its_arguments(name, handlers):
     step, args, kwargs = framework_step(name, lambda loss: loss)
-    before, runs = on_host(args, "arguments"), handlers()
+    before, runs = numbers_in(args), handlers()
     comparison = jco.compare(step, *args, **kwargs)
     assert handlers() > runs
-    assert largest_difference(on_host(args, "arguments"), before) == (0, "")
+    assert largest_difference(numbers_in(args), before) == (0, "")
     assert comparison.difference < 1e-5
     assert min(comparison.lax_mib, comparison.ours_mib) > 2 * 8 * 8 * 4 * 4 / 2**20
 
@@ -99,6 +104,52 @@ def test_what_a_step_changes_in_place_is_compared_and_not_kept():
     assert (shared[...].tolist(), counter[...], host.tolist()) == ([1, 1], 0, [0, 0])
 
 
+@pytest.mark.parametrize("call", [jco.compare, jco.explain])
+def test_state_that_a_step_holds_is_left_as_it_was(call):
+    @dataclasses.dataclass
+    class Trainer:
+        weights: jax.Array
+
+        def step(self, x):
+            self.weights = update(self.weights, x)
+
+    update = jax.jit(lambda weights, x: weights + x, donate_argnums=0)
+    trainer, weights = Trainer(jnp.zeros(2)), jnp.zeros(2)
+    call(trainer.step, np.ones(2))
+    call(Trainer.step, trainer, np.ones(2))
+    call(lambda x: update(weights, x), np.ones(2))
+    assert trainer.weights.tolist() == weights.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("call", [jco.compare, jco.explain])
+@pytest.mark.parametrize("way", ["closure", "cached_partial"])
+def test_nnx_modules_that_a_step_holds_are_left_as_they_were(call, way):
+    step, (model, *arguments), _ = framework_step("nnx", lambda loss: loss)
+    before = numbers_in(model)
+    if way == "closure":
+        found = call(lambda *rest: step(model, *rest), *arguments)
+    else:
+        found = call(pytest.importorskip("flax.nnx").cached_partial(step, model), *arguments)
+    assert len(found) == 5 if call is jco.explain else "nothing was compared" not in found.remark
+    assert largest_difference(numbers_in(model), before) == (0, "")
+
+
+def test_a_keras_model_is_neither_trained_nor_left_with_tracers():
+    keras = pytest.importorskip("keras")
+    model = keras.Sequential([keras.Input((2,)), keras.layers.BatchNormalization()])
+    jco.explain(model, np.ones((3, 2), "float32"), training=True)
+    assert model.get_weights()[2].tolist() == [0, 0]
+    with pytest.raises(TypeError, match="would train the Keras model"):
+        jco.compare(model.train_on_batch, np.ones((3, 2)))
+
+
+def test_any_container_of_results_is_compared_and_having_none_is_pointed_out():
+    result = dataclasses.make_dataclass("Result", ["values"])
+    comparison = jco.compare(lambda keys: result({**keys, "a": 2.0 - is_lax()}), {1: 0, "b": 0})
+    assert (comparison.difference, comparison.where) == (1, "result/values/a")
+    assert "nothing was compared" in jco.compare(lambda: "done").remark
+
+
 def test_copies_keep_their_sharding_and_weak_type():
     mesh = jax.make_mesh((2,), ("a",), devices=jax.devices("cpu")[:2])
     x = jax.device_put(np.ones(4), jax.NamedSharding(mesh, jax.P("a")))
@@ -151,11 +202,13 @@ def test_arguments_that_cannot_run_are_refused():
         ([[1j]], [[2j]], 0.5),
         ([[1000], [3]], [[1000], [2]], 0.5),
         ([[1, -1], np.eye(2) * 100], [[0, 0], np.eye(2) * 100], 0.01),
+        ([[3, 3, 3], np.eye(2) * 100], [[2, 2, 2], np.eye(2) * 100], 0.5),
         ([[1], [1]], [[1]], math.inf),
+        ([True], [False], math.inf),
     ],
 )
 def test_a_difference_is_relative_to_its_array_or_for_a_bias_its_layer(
     actual, expected, difference
 ):
-    results = (on_host([*map(np.array, side)], "") for side in (actual, expected))
+    results = (numbers_in([*map(np.array, side)]) for side in (actual, expected))
     assert largest_difference(*results)[0] == difference

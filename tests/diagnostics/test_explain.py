@@ -60,7 +60,12 @@ def test_a_number_may_be_a_flag_or_stand_for_an_array():
         (row,) = jco.explain(jax.jit(nn.max_pool, static_argnums=1), x, size)
         assert row.problem.window == (2,)
     assert not jco.explain(lambda x, pools: nn.max_pool(x, 2) if pools else x, x, pools=False)
-    assert len(jco.explain(lambda x, gain: nn.relu(x * gain.astype(x.dtype)), x, 0.5)) == 1
+    for step in (
+        lambda x, gain, flag: nn.relu(x * gain.astype(x.dtype)) if flag else x,
+        lambda x, gain, flag: nn.relu(x * gain**-0.5 * flag.astype(x.dtype)),
+    ):
+        (row,) = jco.explain(step, jax.typeof(np.ones(8)), 0, True)
+        assert re.fullmatch(r"test_explain\.py:\d+", row.name)
     with pytest.raises(AttributeError, match="'float' object has no attribute 'nothing'"):
         jco.explain(lambda gain: gain.nothing, 0.5)
 
