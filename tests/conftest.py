@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 import shutil
 from unittest import mock
@@ -11,6 +12,7 @@ if not shutil.which("nvidia-smi"):  # The tests' programs are tiny, so compiling
     # XLA's tiled emitter takes seconds over one small reduction.
     untiled = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
     os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {untiled}")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # Idle threads of BLAS would spin.
 
 import jax
 import pytest
@@ -27,6 +29,12 @@ jax.config.update("jax_enable_x64", True)
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=100, help="for test_differential.py")
     parser.addoption("--programs", type=int, default=12, help="for test_random_programs.py")
+
+
+def pytest_collection_finish():
+    # The imports leave millions of objects, which each full collection would walk again.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

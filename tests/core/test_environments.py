@@ -14,7 +14,7 @@ from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.tuning import memory
 
 from support import ON_GPU, ROOT, python
-from support.processes import only_on_mocks, with_handlers
+from support.processes import forked, only_on_mocks, with_handlers
 
 
 def gpu_with(monkeypatch, outside, **pool):
@@ -119,7 +119,7 @@ def test_the_nvrtc_that_suits_the_driver_and_cudnn_is_used(driver, cudnn, presen
         except CudnnError as error:
             print(json.dumps(str(error).split("; ")[-1]))
     """
-    assert json.loads(python(program)) == expected
+    assert json.loads(forked(program)) == expected
 
 
 @only_on_mocks
@@ -146,7 +146,7 @@ def test_steps_go_on_while_another_thread_builds_a_plan():
 
 @only_on_mocks
 def test_a_plan_that_is_abandoned_holds_up_no_other():
-    outcomes = with_handlers("""
+    program = """
         import threading
 
         def stall():
@@ -160,8 +160,8 @@ def test_a_plan_that_is_abandoned_holds_up_no_other():
         result = [extension.plan_within(0.01, 0, *call) is None, has_stalled.wait(20)]
         result.append(extension.plan_within(10, 0, *call) is not None)
         may_go_on.set()
-    """)
-    assert outcomes == [True] * 3
+    """
+    assert with_handlers(program, from_start_to_exit=True) == [True] * 3
 
 
 @only_on_mocks

@@ -21,17 +21,19 @@ def _as_stored(attributes, array):
 
 
 def _taps(attributes, window, dilation, low):
-    """Each tap, with the indices of the image positions and the outputs that it ties."""
-    image, output = attributes["image"][2:], attributes["output"][2:]
+    """Each tap, with the slices of the image and of the output that it ties."""
+
+    def tied(inputs, outputs, stride, tap, spacing, before):
+        reads = np.arange(outputs) * stride + tap * spacing - before
+        live = np.flatnonzero((reads >= 0) & (reads < inputs))
+        if not live.size:
+            return slice(0), slice(0)
+        return slice(reads[live[0]], reads[live[-1]] + 1, stride), slice(live[0], live[-1] + 1)
+
+    sizes = attributes["image"][2:], attributes["output"][2:], attributes["stride"]
     for tap in np.ndindex(*window):
-        axes = zip(output, tap, attributes["stride"], dilation, low)
-        reads = [np.arange(n) * s + k * d - before for n, k, s, d, before in axes]
-        live = [np.flatnonzero((at >= 0) & (at < n)) for at, n in zip(reads, image)]
-        yield (
-            tap,
-            (..., *np.ix_(*(at[kept] for at, kept in zip(reads, live)))),
-            (..., *np.ix_(*live)),
-        )
+        of_image, of_output = zip(*map(tied, *sizes, tap, dilation, low))
+        yield tap, (..., *of_image), (..., *of_output)
 
 
 def convolution(attributes, first, second, *addends):
