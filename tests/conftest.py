@@ -24,6 +24,9 @@ from jax_cudnn_ops.core import custom_call
 import support.native
 
 jax.config.update("jax_enable_x64", True)
+if not support.ON_GPU:  # Many tests compile the same program. The folder goes when the run ends.
+    jax.config.update("jax_compilation_cache_dir", str(support.native.FOLDER / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def pytest_addoption(parser):

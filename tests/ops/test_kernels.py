@@ -1,6 +1,7 @@
 """Our CUDA kernels without a GPU: compiled by NVRTC, and run on the host as plain C++."""
 
 import dataclasses
+import functools
 import resource
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,11 @@ def _nvrtc():
         load_nvrtc()
 
 
+def jitted(function, problem):
+    """Or each of its operations would be compiled by itself."""
+    return jax.jit(functools.partial(function, problem))
+
+
 def check_on_host(route, problem, operands, rng):
     settings = pick(rng, *route.propose(problem, Options(), None))
     attributes = route.call(problem, Options(), settings).attributes
@@ -47,7 +53,7 @@ def check_on_host(route, problem, operands, rng):
     def stored(array):
         return np.array(np.moveaxis(array, 1, -1) if problem.channels_last else array, order="C")
 
-    expected = reference(problem, *map(jnp.asarray, operands))
+    expected = jitted(reference, problem)(*operands)
     buffers = [*map(stored, operands), *(np.full_like(stored(result), 77) for result in expected)]
     host.run_kernel(attributes, buffers)
     for got, wanted in zip(buffers[len(operands) :], expected, strict=True):
@@ -55,7 +61,7 @@ def check_on_host(route, problem, operands, rng):
         if got.dtype == problem.dtype:
             assert_close(got, wanted)
         else:  # Any tap stands for a window that lies wholly in the padding.
-            np.testing.assert_array_equal(positions_of(problem, got), positions_of(problem, wanted))
+            np.testing.assert_array_equal(*map(jitted(positions_of, problem), (got, wanted)))
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -85,7 +91,7 @@ def test_pooling_kernel_on_the_host(seed):
     cases = {"forward": [x]}
     if problem.mode == "max":
         special = np.where(x == 1, np.nan, np.where(x < 0, -np.inf, x)).astype(x.dtype)
-        taps = reference(dataclasses.replace(problem, kind="argmax"), jnp.asarray(x))[1:]
+        taps = jitted(reference, dataclasses.replace(problem, kind="argmax"))(x)[1:]
         cases = {
             "forward": [special],
             "argmax": [special],

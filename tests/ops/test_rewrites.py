@@ -39,10 +39,9 @@ def check_variants(problem, rng):
     variants = find_variants(problem, options)
     assert variants
     choices = [Choice("cudnn", "", variant.rewrites) for variant in variants]
-    results = jax.jit(lambda *a: [c.run(problem, options, Slicing(), *a) for c in choices])(
-        *operands
-    )
-    expected = reference(problem, *map(jnp.asarray, operands))
+    runs = [functools.partial(choice.run, problem, options, Slicing()) for choice in choices]
+    runs.append(functools.partial(reference, problem))
+    *results, expected = jax.jit(lambda *arrays: [run(*arrays) for run in runs])(*operands)
     for result in results:
         assert result[0].dtype == expected[0].dtype
         assert_close(result, expected, "float64" if problem.dtype == "int8" else None)
@@ -56,7 +55,7 @@ def test_convolution_variants(seed):
     while True:
         lhs, rhs, arguments = random_convolution(rng)
         conv = functools.partial(jco.conv_general_dilated, **arguments)
-        (row,) = jco.explain(conv, jnp.zeros(lhs, dtype), jnp.zeros(rhs, dtype))
+        (row,) = jco.explain(conv, *(jax.ShapeDtypeStruct(s, dtype) for s in (lhs, rhs)))
         if not row.problem.is_empty:
             break
     for kind in row.problem.ROLES:
@@ -86,14 +85,14 @@ def test_the_integer_fallback_for_cuda(seed):
     rng = np.random.default_rng([4, seed])
     lhs, rhs, arguments = random_convolution(rng)
     conv = functools.partial(jco.conv_general_dilated, **arguments)
-    (row,) = jco.explain(conv, jnp.zeros(lhs, "int32"), jnp.zeros(rhs, "int32"))
+    (row,) = jco.explain(conv, np.zeros(lhs, "int32"), np.zeros(rhs, "int32"))
     for kind in row.problem.ROLES:
         problem = dataclasses.replace(row.problem, kind=kind)
-        operands = [
-            jnp.asarray(rng.integers(-9999, 9999, t.shape, "int32")) for t in problem.operands
-        ]
-        by_taps = jax.jit(functools.partial(run_on_cuda, problem))(*operands)
-        np.testing.assert_array_equal(by_taps, reference(problem, *operands), strict=True)
+        operands = [rng.integers(-9999, 9999, t.shape, "int32") for t in problem.operands]
+        by_taps, expected = (
+            jax.jit(functools.partial(run, problem))(*operands) for run in (run_on_cuda, reference)
+        )
+        np.testing.assert_array_equal(by_taps, expected, strict=True)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])

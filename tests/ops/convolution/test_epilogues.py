@@ -68,17 +68,19 @@ def test_the_fused_gradient_can_be_differentiated_transposed_and_mapped(activati
     rng = np.random.default_rng(0)
     x, w, b = (normal(rng, shape) for shape in ((2, 3, 6), (4, 3, 2), (4,)))
 
-    def transformed():
-        layer = functools.partial(nn.conv, activation=activation)
-        y, pullback = jax.vjp(layer, x, w, b)
-        gradient = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (1, 2))
-        results = jax.linear_transpose(pullback, y)((x, w, b)), jax.jacrev(layer, (1, 2))(x, w, b)
-        return gradient, (*results, jax.vmap(gradient, (0, None, None))(x[:, None], w, b))
+    layer = functools.partial(nn.conv, activation=activation)
+    gradient = jax.grad(lambda *arrays: jnp.sin(layer(*arrays)).sum(), (1, 2))
 
-    _, expected = transformed()
+    @jax.jit
+    def transformed(x, w, b):
+        y, pullback = jax.vjp(layer, x, w, b)
+        results = jax.linear_transpose(pullback, y)((x, w, b)), jax.jacrev(layer, (1, 2))(x, w, b)
+        return *results, jax.vmap(gradient, (0, None, None))(x[:, None], w, b)
+
+    expected = transformed(x, w, b)
     jax.clear_caches()
     with mock.patch.object(tensor_core, "leads", return_value=True):
-        gradient, actual = transformed()
+        actual = transformed(x, w, b)
         assert "conv_fused_gradient" in str(jax.make_jaxpr(gradient)(x, w, b))
         check_grads(jax.jit(gradient), (x, w, b), 1)
     jax.clear_caches()

@@ -113,7 +113,9 @@ def test_no_kernel_gradient_adds_rounded_parts(channels, features, stride, dtype
         return jax.linear_transpose(lambda w: conv(w, (stride, stride), "SAME"), w)(dy)[0]
 
     # The sum over every other column overflows f16, and in bf16 loses what the odd element adds.
-    x, dy = np.ones((8, 64, 64, channels)), np.full((8, 64 // stride, 64 // stride, features), 32.0)
+    batch = 8 if ON_GPU else 2 * stride**2
+    x = np.ones((batch, 64, 64, channels))
+    dy = np.full((batch, 64 // stride, 64 // stride, features), 32.0)
     dy[:, :, 1::2], dy[0, 5, 6] = -32, 33
     expected = in_float64_on_cpu(functools.partial(gradient, lax), dy, x).astype(jnp.dtype(dtype))
     arrays = (array.astype(jnp.dtype(dtype)) for array in (dy, x))
@@ -191,7 +193,7 @@ def test_int8_with_int32_output(route, groups, expected):
 
 
 def relu_of_nan(dtype, bias, **options):
-    x = jnp.ones((32, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
+    x = jnp.ones((32 if ON_GPU else 2, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
     layer = functools.partial(nn.conv, padding=1, activation="relu", channels_last=True)
     arrays = (
         x,

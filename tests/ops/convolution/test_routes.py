@@ -34,10 +34,11 @@ def forced(route_name, rewrite, problem, slicing, rng):
 def exact_result(problem, source, other):
     """In f64. XLA's CPU convolution spreads NaN through a dilation, so those are traced apart."""
     wide = dataclasses.replace(problem, dtype="float64", result_dtype="float64")
-    source, other = source.astype(float), jnp.asarray(other, "float64")
+    source, other = source.astype(float), other.astype(float)
+    exact = jax.jit(functools.partial(reference, wide))
 
     def convolve(values):
-        return np.asarray(reference(wide, jnp.asarray(values, "float64"), other)[0])
+        return np.asarray(exact(values.astype(float), other)[0])
 
     result = convolve(np.where(np.isfinite(source), source, 0))
     if np.isfinite(source).all():
@@ -123,7 +124,7 @@ def test_what_the_kernels_fuse(route, rewrite, fields, seed):
         actual = jax.device_get(jax.jit(run)(*operands))
     wide = dataclasses.replace(problem, dtype="float64", result_dtype="float64")
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = reference(wide, *(jnp.asarray(operand, "float64") for operand in operands))
+        expected = jax.jit(functools.partial(reference, wide))(*(a.astype(float) for a in operands))
     assert len(host.slices_run) > before
     assert_close(actual, expected, "tf32" if route != "kernel" and problem.uses_tf32 else None)
 

@@ -61,7 +61,8 @@ def test_maxima_their_taps_and_their_gradients(seed):
     )
     (y, taps), (wanted, wanted_taps) = (by(r.ROUTE, argmax, rng, x) for r in (separable, tiled))
     np.testing.assert_array_equal(y.astype(float), wanted.astype(float))
-    np.testing.assert_array_equal(positions_of(problem, taps), positions_of(problem, wanted_taps))
+    positions = jax.jit(functools.partial(positions_of, problem))
+    np.testing.assert_array_equal(positions(taps), positions(wanted_taps))
     if not as_lax:
         np.testing.assert_array_equal(
             by(separable.ROUTE, problem, rng, x)[0].astype(float), y.astype(float)

@@ -31,9 +31,12 @@ def compiled(source):
         f'#include "cuda.h"\n{source}',
         f"-I{HERE}",
         f"-I{ROOT / 'csrc'}",
+        "-O1",  # It compiles as quickly as -O0.
         "-nostdlib",  # Linking it would take longer than compiling.
         "-lgcc",
         "-fno-exceptions",
+        "-fno-asynchronous-unwind-tables",
+        "-fno-use-linker-plugin",
         "-fno-gnu-unique",  # Or the libraries in one process would share their constants.
         "-Wl,-Bsymbolic",
         "-fsanitize=alignment,bounds",
