@@ -94,7 +94,7 @@ def test_layers_take_sharded_parameters(layer, x_is_placed):
 
     mesh, arrays = mesh_of(AxisType.Explicit), (X, W.T, W[0, 0, 0])
     placed = [place(mesh, array, "x") for array in arrays]
-    expected = jax.grad(loss, (0, 1, 2))(*arrays)
+    expected = jax.jit(jax.grad(loss, (0, 1, 2)))(*arrays)
     with jax.set_mesh(mesh):
         actual = jax.grad(loss, (0, 1, 2))(placed[0] if x_is_placed else X, *placed[1:])
     assert_close(actual, expected)
