@@ -14,7 +14,7 @@ from packaging.version import Version
 
 import jax_cudnn_ops as jco
 
-from support import assert_close, in_float64_on_cpu, installed, normal, run, with_gradients
+from support import assert_close, crossed, in_float64_on_cpu, installed, normal, run, with_gradients
 
 KEY = jax.random.key(0)
 
@@ -93,8 +93,7 @@ LAYERS = {
 FORWARD_STAYS = ("linen stem", "linen patches", "linen causal", "nnx circular")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("name", "dtype"), crossed(LAYERS, ["float32", "bfloat16"]))
 def test_a_layer_keeps_its_output_and_gradients(name, dtype, handlers):
     build, shape = LAYERS[name]
     rng = np.random.default_rng(0)

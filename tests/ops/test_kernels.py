@@ -195,6 +195,9 @@ def test_every_kernel_compiles(architecture, dtype):
     if architecture >= 80 and dtype != "float64":
         expected |= {"tensor_core", "tensor_core_gradient"}
     assert {attributes["kernel"] for attributes in kernels} == expected
+    if architecture == 120 and not ON_GPU:  # sm_80 has each of these in the same type.
+        others = {k["kernel"]: k for k in kernels if not k["kernel"].startswith("tensor_core")}
+        kernels = [k for k in kernels if k["kernel"] not in others] + [*others.values()]
     for attributes in kernels:
         extension.compile_kernel(attributes, architecture)
         assert extension.find_code(extension.kernel_key(attributes, architecture))[:4] == b"\x7fELF"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import importlib.metadata
+import itertools
 import os
 import re
 import subprocess
@@ -28,6 +29,12 @@ TOLERANCES = {"float16": 2e-3, "bfloat16": 1.6e-2, "tf32": 3e-3, "float32": 2e-5
 
 def pick(rng, *choices):
     return choices[rng.integers(len(choices))]
+
+
+def crossed(rows, columns):
+    """Cases for a test: every pair on a GPU. Elsewhere the rows take the columns in turn."""
+    pairs = itertools.product(rows, columns) if ON_GPU else zip(rows, itertools.cycle(columns))
+    return list(pairs)
 
 
 def normal(rng, shape, dtype="float64"):

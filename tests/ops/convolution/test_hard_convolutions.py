@@ -24,6 +24,7 @@ from support import (
     NHWC,
     ON_GPU,
     assert_close,
+    crossed,
     in_float64_on_cpu,
     normal,
     run,
@@ -131,8 +132,7 @@ def test_a_huge_kernel_gradient_in_16_bits_is_not_cut_into_pieces():
     assert (pieces("bfloat16"), pieces("float32")) == (1, 4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(("groups", "dtype"), crossed([1, 2], ["float32", "float64"]))
 def test_a_very_long_filter_runs_by_fft_only_if_allowed(groups, dtype, handlers):
     def layer(x, w):
         return lax.conv_general_dilated(x, w, (1,), [(4200, 17)], feature_group_count=groups)
@@ -286,9 +286,8 @@ def test_empty_operands():
     check("auto", (2, 3, 2), (5, 3, 4), (1,), "VALID", served=False)
 
 
-@pytest.mark.parametrize("route", ["auto", "forced"])
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+@pytest.mark.parametrize(("dtype", "route"), crossed(["bfloat16", "float64"], ["forced", "auto"]))
 @pytest.mark.parametrize(
     ("n", "c", "size", "o", "k"),
     [

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,7 +16,7 @@ from jax_cudnn_ops.core.problem import Slicing
 from jax_cudnn_ops.ops.convolution import OPERATION, tensor_core
 from jax_cudnn_ops.tuning.variants import find_variants
 
-from support import ON_GPU, assert_close, host, normal, pick
+from support import ON_GPU, assert_close, crossed, host, normal, pick
 from support.convolution_classes import CLASSES, HALVES, KINDS, any_direct, any_tensor_core, layer
 from support.forcing import OPTIONS, forced_choice, ways_of
 
@@ -129,8 +128,7 @@ def test_what_the_kernels_fuse(route, rewrite, fields, seed):
     assert_close(actual, expected, "tf32" if route != "kernel" and problem.uses_tf32 else None)
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("kind", ["forward", "input_gradient"])
+@pytest.mark.parametrize(("kind", "dtype"), crossed(["forward", "input_gradient"], HALVES))
 # cuDNN's own grouped engines spread a NaN among groups, under lax too.
 @pytest.mark.parametrize(("route", "rewrite"), [key for key in CLASSES if key != ("cudnn", None)])
 def test_an_infinity_reaches_only_the_results_that_depend_on_it(route, rewrite, kind, dtype):
