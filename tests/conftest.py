@@ -24,8 +24,9 @@ from jax_cudnn_ops.core import custom_call
 import support.native
 
 jax.config.update("jax_enable_x64", True)
-if not support.ON_GPU:  # Many tests compile the same program. The folder goes when the run ends.
-    jax.config.update("jax_compilation_cache_dir", str(support.native.FOLDER / "programs"))
+if not support.ON_GPU:
+    # Many tests compile the same program. Each worker has a folder, or it could read half an entry.
+    jax.config.update("jax_compilation_cache_dir", str(support.native.FOLDER / str(os.getpid())))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
@@ -37,7 +38,8 @@ def pytest_addoption(parser):
 def pytest_collection_finish():
     # The imports leave millions of objects, which each full collection would walk again.
     gc.freeze()
-    gc.set_threshold(50_000)
+    if not support.ON_GPU:  # There garbage may hold the GPU's memory.
+        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
