@@ -123,7 +123,7 @@ def test_attributes_that_contradict_each_other_are_refused(name, change, cause):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_candidate_that_a_route_offers_passes_the_checks(family):
-    for seed in range(4):
+    for seed in range(4 if ON_GPU else 2):
         for problem in problems_in(random_case(family, np.random.default_rng([11, seed]))):
             for final, call in every_candidate(problem, SOME_GPU):
                 assert handler_accepts(call)

@@ -286,20 +286,22 @@ def test_empty_operands():
     check("auto", (2, 3, 2), (5, 3, 4), (1,), "VALID", served=False)
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
+SIZES_WITH_ONES = [
+    (2, 8, 6, 8, 1),
+    (2, 1, 6, 8, 3),
+    (2, 8, 6, 1, 3),
+    (1, 8, 6, 8, 3),
+    (4, 8, 1, 8, 1),
+    (1, 1, 1, 1, 1),
+]
+
+
 @pytest.mark.parametrize(("dtype", "route"), crossed(["bfloat16", "float64"], ["forced", "auto"]))
 @pytest.mark.parametrize(
-    ("n", "c", "size", "o", "k"),
-    [
-        (2, 8, 6, 8, 1),
-        (2, 1, 6, 8, 3),
-        (2, 8, 6, 1, 3),
-        (1, 8, 6, 8, 3),
-        (4, 8, 1, 8, 1),
-        (1, 1, 1, 1, 1),
-    ],
+    ("sizes", "channels_last"), crossed(SIZES_WITH_ONES, [False, True]), ids=str
 )
-def test_axes_of_size_one(n, c, size, o, k, dtype, channels_last, route):
+def test_axes_of_size_one(sizes, dtype, channels_last, route):
+    n, c, size, o, k = sizes
     if channels_last:
         check(
             route, (n, size, size, c), (k, k, c, o), (1, 1), "SAME", dtype, dimension_numbers=NHWC

@@ -17,6 +17,7 @@ STRIDING = {"direct", "repair_nans", "pooling", "separable_pooling", "softmax"}
 STRIDING |= {"fill", "compare", "check", "interpolation", "row_norm"}
 MOST_STRIDING_BLOCKS = 3
 MARGIN = 1024
+FEWEST_TO_OPTIMISE = 10_000  # With fewer elements, compiling takes longer than running.
 
 
 @functools.cache
@@ -25,13 +26,13 @@ def scheduler():
     return library(source, "-O2", "-U_FORTIFY_SOURCE", mode=ctypes.RTLD_GLOBAL)
 
 
-def compiled(source):
+def compiled(source, level=0):
     scheduler()
     return library(
         f'#include "cuda.h"\n{source}',
         f"-I{HERE}",
         f"-I{ROOT / 'csrc'}",
-        "-O1",  # It compiles as quickly as -O0.
+        f"-O{level}",
         "-nostdlib",  # Linking it would take longer than compiling.
         "-lgcc",
         "-fno-exceptions",
@@ -60,7 +61,8 @@ def run_kernel(attributes, buffers):
         given.append(np.full(description.workspace_bytes, 0xFF, "uint8"))
     padded = {data.ctypes.data: np.pad(data, MARGIN, constant_values=0xFF) for data in given}
     addresses = [padded[data.ctypes.data].ctypes.data + MARGIN for data in given]
-    kernels = compiled(extension.kernel_source(attributes))
+    is_large = sum(buffer.size for buffer in buffers) >= FEWEST_TO_OPTIMISE
+    kernels = compiled(extension.kernel_source(attributes), int(is_large))
     for stage in description.stages:
         words = [*addresses, *stage.scalars]
         launch(
