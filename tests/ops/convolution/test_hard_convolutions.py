@@ -24,6 +24,7 @@ from support import (
     NHWC,
     ON_GPU,
     assert_close,
+    crossed,
     in_float64_on_cpu,
     normal,
     run,
@@ -113,7 +114,9 @@ def test_no_kernel_gradient_adds_rounded_parts(channels, features, stride, dtype
         return jax.linear_transpose(lambda w: conv(w, (stride, stride), "SAME"), w)(dy)[0]
 
     # The sum over every other column overflows f16, and in bf16 loses what the odd element adds.
-    x, dy = np.ones((8, 64, 64, channels)), np.full((8, 64 // stride, 64 // stride, features), 32.0)
+    batch = 8 if ON_GPU else 2 * stride**2
+    x = np.ones((batch, 64, 64, channels))
+    dy = np.full((batch, 64 // stride, 64 // stride, features), 32.0)
     dy[:, :, 1::2], dy[0, 5, 6] = -32, 33
     expected = in_float64_on_cpu(functools.partial(gradient, lax), dy, x).astype(jnp.dtype(dtype))
     arrays = (array.astype(jnp.dtype(dtype)) for array in (dy, x))
@@ -129,8 +132,7 @@ def test_a_huge_kernel_gradient_in_16_bits_is_not_cut_into_pieces():
     assert (pieces("bfloat16"), pieces("float32")) == (1, 4)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize(("groups", "dtype"), crossed([1, 2], ["float32", "float64"]))
 def test_a_very_long_filter_runs_by_fft_only_if_allowed(groups, dtype, handlers):
     def layer(x, w):
         return lax.conv_general_dilated(x, w, (1,), [(4200, 17)], feature_group_count=groups)
@@ -191,7 +193,7 @@ def test_int8_with_int32_output(route, groups, expected):
 
 
 def relu_of_nan(dtype, bias, **options):
-    x = jnp.ones((32, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
+    x = jnp.ones((32 if ON_GPU else 2, 28, 28, 64), dtype).at[1, 5, 5, 3].set(np.nan)
     layer = functools.partial(nn.conv, padding=1, activation="relu", channels_last=True)
     arrays = (
         x,
@@ -284,21 +286,22 @@ def test_empty_operands():
     check("auto", (2, 3, 2), (5, 3, 4), (1,), "VALID", served=False)
 
 
-@pytest.mark.parametrize("route", ["auto", "forced"])
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+SIZES_WITH_ONES = [
+    (2, 8, 6, 8, 1),
+    (2, 1, 6, 8, 3),
+    (2, 8, 6, 1, 3),
+    (1, 8, 6, 8, 3),
+    (4, 8, 1, 8, 1),
+    (1, 1, 1, 1, 1),
+]
+
+
+@pytest.mark.parametrize(("dtype", "route"), crossed(["bfloat16", "float64"], ["forced", "auto"]))
 @pytest.mark.parametrize(
-    ("n", "c", "size", "o", "k"),
-    [
-        (2, 8, 6, 8, 1),
-        (2, 1, 6, 8, 3),
-        (2, 8, 6, 1, 3),
-        (1, 8, 6, 8, 3),
-        (4, 8, 1, 8, 1),
-        (1, 1, 1, 1, 1),
-    ],
+    ("sizes", "channels_last"), crossed(SIZES_WITH_ONES, [False, True]), ids=str
 )
-def test_axes_of_size_one(n, c, size, o, k, dtype, channels_last, route):
+def test_axes_of_size_one(sizes, dtype, channels_last, route):
+    n, c, size, o, k = sizes
     if channels_last:
         check(
             route, (n, size, size, c), (k, k, c, o), (1, 1), "SAME", dtype, dimension_numbers=NHWC
