@@ -4,8 +4,8 @@ import math
 
 import jax
 import jax.numpy as jnp
+import scipy  # It loads scipy.fft at first use, which spares every other program that time.
 from jax import lax
-from scipy.fft import next_fast_len
 
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.options import Options
@@ -38,7 +38,7 @@ def correlate(
     lhs = widened(batch_groups_as_features(lhs, geometry.batch_groups))
     lhs = jnp.pad(lhs, [(0, 0), (0, 0), *geometry.padding])
     # The results that wrap around lie beyond those that are kept.
-    lengths = [next_fast_len(n, real=True) for n in lhs.shape[2:]]
+    lengths = [scipy.fft.next_fast_len(n, real=True) for n in lhs.shape[2:]]
     axes = range(2, lhs.ndim)
     x, w = (jnp.fft.rfftn(array, lengths, axes) for array in (lhs, widened(rhs)))
     x, w = x.reshape(len(x), groups, -1, *x.shape[2:]), w.reshape(groups, -1, *w.shape[1:])
