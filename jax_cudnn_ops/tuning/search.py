@@ -14,6 +14,8 @@ from jax_cudnn_ops.tuning.variants import Variant
 
 # Under "autotune", when the remaining variants are dropped. Compiling our kernels does not count.
 _SECONDS_A_PROBLEM = 0.9
+# A slow library uses that time up. So a kernel that might be this much faster still gets its turn.
+_FAR_AHEAD = 4
 # When no more candidates are started, unless none has run yet. What is under way then, and the
 # winner's check, must fit in the rest of ten seconds.
 _SECONDS_TO_DEADLINE = 6
@@ -29,18 +31,18 @@ def fastest(
     hardware, rate = gpu.hardware, gpu.hardware.copied_bytes_a_microsecond
     deadline = time.monotonic() + _SECONDS_TO_DEADLINE
     for variant in variants:
-        settled = best and (variant.last_resorts or seconds > _SECONDS_A_PROBLEM)
-        if (settled and options.selection != "exhaustive") or (
-            best and time.monotonic() > deadline
-        ):
+        is_pruned = best is not None and options.selection != "exhaustive"
+        if (is_pruned and variant.last_resorts) or (best and time.monotonic() > deadline):
             break
+        is_late = is_pruned and seconds > _SECONDS_A_PROBLEM
+        margin = _FAR_AHEAD if is_late else 1
         overhead = variant.overhead_us(hardware)
         floor = variant.problem.nbytes / rate / _BEYOND_A_COPY
         hopeful = [
             route
             for route in variant.routes
-            if not (route.is_general and is_specialised)
-            if overhead + max(floor, route.least_us(variant.problem, hardware)) < best_cost
+            if not (route.is_general and (is_specialised or is_late))
+            if overhead + max(floor, route.least_us(variant.problem, hardware)) < best_cost / margin
         ]
         if not hopeful:
             continue

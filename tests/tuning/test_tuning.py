@@ -16,7 +16,7 @@ from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.core import gpu
 from jax_cudnn_ops.diagnostics import explain
 from jax_cudnn_ops.ops.convolution import tensor_core
-from jax_cudnn_ops.tuning import cache, selection, timing
+from jax_cudnn_ops.tuning import cache, search, selection, timing
 from jax_cudnn_ops.tuning.store import Store
 
 from support import cuda_text
@@ -432,6 +432,18 @@ def test_compiling_does_not_use_up_the_other_engines_time(fake, monkeypatch):
     monkeypatch.setattr(extension, "plan", plan)
     monkeypatch.setattr("time.monotonic", lambda: clock[0])
     assert engine() == 2
+
+
+@pytest.mark.parametrize(("engine_us", "time_us"), [(3000, 200), (300, 300)])
+def test_a_slow_library_does_not_use_up_the_turn_of_a_kernel_that_is_far_ahead(
+    fake, monkeypatch, engine_us, time_us
+):
+    fake.engines, fake.kernel = [Engine(engine_us)], Engine(200)
+    monkeypatch.setattr(search, "_SECONDS_A_PROBLEM", 0)
+    monkeypatch.setattr(explain, "_platform_of", lambda devices: "gpu")
+    x, w = (jax.ShapeDtypeStruct(s, "float32") for s in [(256, 84, 84, 64), (512, 4, 8, 8)])
+    (row,) = jco.explain(nn.conv, x, w, stride=4, groups=16, channels_last=True)
+    assert row.time_us == time_us
 
 
 def test_the_command_line_lists_and_clears(fake, empty_cache, capsys):
