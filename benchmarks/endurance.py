@@ -1,4 +1,4 @@
-"""Shows whether memory stays level over many training steps, and over many shapes."""
+"""Shows whether memory stays level over many steps and many shapes. It needs an idle GPU."""
 
 import argparse
 import gc
