@@ -22,7 +22,7 @@ from jax_cudnn_ops.core.problem import Problem, Slicing
 from jax_cudnn_ops.core.propagation import placeholder
 from jax_cudnn_ops.tuning import lookahead
 from jax_cudnn_ops.tuning.choice import Choice
-from jax_cudnn_ops.tuning.selection import choose, effective_options, left_to_xla, preview
+from jax_cudnn_ops.tuning.selection import choose, effective_options, left_to_xla
 
 Axes = Sequence[int | None]
 
@@ -128,10 +128,7 @@ def decide(problem: Problem, options: Options, placement: Placement) -> Decision
     else:
         share = partition.problem
         slicing = share.slicing(partition.shards)
-        if placement.is_preview:
-            choice = preview(share, options, slicing)
-        else:
-            choice = choose(share, options, slicing, placement.devices)
+        choice = choose(share, options, slicing, placement.devices, placement.is_preview)
         if choice.route != "reference":
             run = functools.partial(choice.run, share, options, slicing)
             if partition.axes:

@@ -250,15 +250,16 @@ class Graph:
         equation = _traced(_jitted(function, tuple(static), wanted.sharding), inputs, node)
         if equation.outvars[0].aval != wanted:
             return False
-        # The last node of a match is often an activation, which lies outside the layer's scope.
-        layer = max(self.freed_by([node], inputs), key=_prominence).equation.source_info
-        self.rewire(node, equation.replace(outvars=node.equation.outvars, source_info=layer))
+        self.rewire(node, equation.replace(outvars=node.equation.outvars))
         node.name = ""
         return True
 
     def rewire(self, node: Node, equation: Any) -> None:
         """As `rewrite`, for an equation with other operands. What only the old one needed dies."""
-        for freed in self.freed_by([node], equation.invars):
+        match = self.freed_by([node], equation.invars)
+        # Its last node is often an activation, which lies outside the layer's scope.
+        equation = equation.replace(source_info=max(match, key=_prominence).equation.source_info)
+        for freed in match:
             self._changed.add(id(freed.parent))
             freed.is_dead = freed is not node
             self._unlink(freed)

@@ -9,9 +9,10 @@ from jax_cudnn_ops.diagnostics import chart
 from jax_cudnn_ops.diagnostics.rows import Row, merged, shortened
 from jax_cudnn_ops.diagnostics.tables import Column, Displayed, Table
 
-_NAME = Column("name", 22)
+_NAME_WIDTH = 22
+_NAME, _TIME = Column("name"), Column("us", 9, "right")
 _COUNT = Column("count", 7, "right")
-_CALLS = (_NAME, _COUNT, Column("op", 20), Column("problem", 36), Column("route", 16))
+_CALLS = (_NAME, _COUNT, Column("op", 20), Column("problem", 36), Column("route", 16), _TIME)
 _FUSIONS = (_NAME, _COUNT, Column("pattern", 44), Column("operand", 27), Column("outcome", 10))
 _PREVIEW = (
     "This runs as plain lax here. Below is what an H100 would take under install(), before tuning, "
@@ -79,23 +80,23 @@ class Report(Displayed, tuple[Row, ...]):
         def note(reason: str) -> str:
             return f"[{notes.setdefault(reason, len(notes) + 1)}]"
 
-        rows, width = self.merged, _NAME.width or 0
+        def line(row: Row) -> tuple[object, ...]:
+            name, route = shortened(row.name, _NAME_WIDTH), f"{row.runner} {note(row.reason)}"
+            return name, row.count, row.op, row.layer, route, _time([row])
+
+        rows = self.merged
         if self.preview:
             yield _PREVIEW
         if rows:
-            cells = [
-                (shortened(r.name, width), r.count, r.op, r.layer, f"{r.runner} {note(r.reason)}")
-                for r in rows
-            ]
-            timed = [(*each, _time([row])) for each, row in zip(cells, rows)]
-            yield Table((*_CALLS, Column("us", 9, "right")), timed)
+            yield Table(_CALLS, list(map(line, rows)))
         else:
             yield "The step has no convolution, pool or call of jax_cudnn_ops."
         equal = collections.defaultdict(list)
         for fusion in self.fusions:
-            equal[fusion.pattern, fusion.operand, fusion.reason].append(fusion.name)
+            name = shortened(fusion.name, _NAME_WIDTH)
+            equal[fusion.pattern, fusion.operand, fusion.reason].append(name)
         found = [
-            (shortened(names[0], width), len(names), *what, f"left {note(why)}" if why else "fused")
+            (names[0], len(names), *what, f"left {note(why)}" if why else "fused")
             for (*what, why), names in equal.items()
         ]
         if found:

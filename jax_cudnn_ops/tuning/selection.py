@@ -157,34 +157,27 @@ def _on_gpu(problem: Problem, variants: Sequence[Variant], gpu: Gpu, options: Op
     return choice
 
 
-def _variants_or_choice(
-    problem: Problem, options: Options, slicing: Slicing
-) -> list[Variant] | Choice:
-    """A slice's variants, or else the choice that leaves the problem to XLA."""
+def choose(
+    problem: Problem,
+    options: Options,
+    slicing: Slicing,
+    devices: Sequence[Any] = (),
+    is_preview: bool = False,
+) -> Choice:
+    """How each slice of `problem` runs on those CUDA devices. `options` are the effective ones.
+
+    A preview is the route that an H100 is expected to take. It has no settings, and cannot run.
+    """
     if reason := left_to_xla(problem, options):
         return Choice("reference", reason)
     if problem.is_symbolic:
         return _unsupported("its shapes are symbolic")
     problem = problem.one_slice(slicing)
-    return find_variants(problem, options) or _unsupported(refusal(problem, options))
-
-
-def preview(problem: Problem, options: Options, slicing: Slicing) -> Choice:
-    """The route that `choose` is expected to take on an H100. Without settings, it cannot run."""
-    variants = _variants_or_choice(problem, options, slicing)
-    if isinstance(variants, Choice):
-        return variants
-    return expected(variants, options) or _no_candidate(options)
-
-
-def choose(
-    problem: Problem, options: Options, slicing: Slicing, devices: Sequence[Any] = ()
-) -> Choice:
-    """How each slice of `problem` runs on those CUDA devices. `options` are the effective ones."""
-    variants = _variants_or_choice(problem, options, slicing)
-    if isinstance(variants, Choice):
-        return variants
-    problem = problem.one_slice(slicing)
+    variants = find_variants(problem, options)
+    if not variants:
+        return _unsupported(refusal(problem, options))
+    if is_preview:
+        return expected(variants, options) or _no_candidate(options)
     gpu = local_gpu(devices)
     if gpu is None:
         return ahead_of_time(variants, options) or _no_candidate(options)

@@ -114,7 +114,7 @@ def in_every_way(fn, *args):
     """
     rng, choices, results = np.random.default_rng(0), {}, []
 
-    def choose(problem, options, slicing, devices):
+    def choose(problem, options, slicing, *_):
         problem = problem.one_slice(slicing)
         if problem not in choices:
             ways = {(r.name, v.rewrites): (r, v) for r, v in ways_of(problem).values()}
