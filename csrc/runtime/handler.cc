@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <span>
 
 namespace jco {
 namespace ffi = xla::ffi;
@@ -88,11 +89,12 @@ CUdeviceptr Aligned(CallState& state, Device& device, size_t place, const ffi::A
 void LaunchSlices(CUstream stream, Plan& plan, CallState& state, ffi::RemainingArgs operands,
                   ffi::RemainingRets results) {
   const Signature& signature = state.signature;
+  const bool has_workspace = results.size() == signature.results.size() + 1;
   if (operands.size() != signature.operands.size() ||
-      results.size() != signature.results.size() + 1) {
+      results.size() != signature.results.size() + has_workspace) {
     throw Failure("the call must have " + std::to_string(signature.operands.size()) +
                   " operands, and " + std::to_string(signature.results.size()) +
-                  " results before its workspace");
+                  " results before any workspace");
   }
   std::vector<ffi::AnyBuffer> buffers;
   for (size_t i = 0; i < operands.size(); ++i) {
@@ -101,9 +103,12 @@ void LaunchSlices(CUstream stream, Plan& plan, CallState& state, ffi::RemainingA
   for (size_t i = 0; i < results.size(); ++i) {
     buffers.push_back(*Value(results.get<ffi::AnyBuffer>(i)));
   }
-  const ffi::AnyBuffer workspace = buffers.back();
-  buffers.pop_back();
-  if (Narrow<int64_t>(workspace.size_bytes()) < plan.workspace_bytes()) {
+  std::span<char> workspace;
+  if (has_workspace) {
+    workspace = {static_cast<char*>(buffers.back().untyped_data()), buffers.back().size_bytes()};
+    buffers.pop_back();
+  }
+  if (Narrow<int64_t>(workspace.size()) < plan.workspace_bytes()) {
     throw Failure("the call's workspace is smaller than its plan needs");
   }
   if (buffers[0].dimensions().size() == 0) throw Failure("buffer 0 has no axis of slices");
@@ -130,7 +135,7 @@ void LaunchSlices(CUstream stream, Plan& plan, CallState& state, ffi::RemainingA
     for (size_t i = 0; i < buffers.size(); ++i) {
       pointers[i] = reinterpret_cast<char*>(aligned[i]) + slice * expected[i].bytes();
     }
-    plan.Launch(stream, pointers, workspace.untyped_data());
+    plan.Launch(stream, pointers, workspace.data());
   }
   for (size_t i = operands.size(); i < buffers.size(); ++i) copy(i, false);
   ++executions;

@@ -1,7 +1,7 @@
 // The XLA FFI stages that every handler family shares.
 //
-// Each buffer has a leading axis of slices, and a plan runs once on each. The last result is the
-// workspace. Attributes are checked against each other when the program is compiled, and buffers
+// Each buffer has a leading axis of slices, and a plan runs once on each. Any workspace follows the
+// results. Attributes are checked against each other when the program is compiled, and buffers
 // against them before each launch. Every exception ends here, as an error that names the problem.
 #pragma once
 

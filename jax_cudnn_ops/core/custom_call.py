@@ -78,9 +78,10 @@ def run(
     workspace = call.attributes["workspace"]
     assert isinstance(workspace, int)
     buffers = [((slices, t.size // (slices if t.batched else 1)), t.dtype) for t in problem.results]
-    # The pieces on one device run in turn, and share their rows of workspace.
-    buffers.append(((slices, max(-(-workspace // slicing.pieces), 1)), "uint8"))
-    *results, _ = _custom_call_p.bind(
+    if workspace:  # Otherwise a lone result is in no tuple, and XLA can overwrite it in place.
+        # The pieces on one device run in turn, and share their rows of workspace.
+        buffers.append(((slices, -(-workspace // slicing.pieces)), "uint8"))
+    results = _custom_call_p.bind(
         *map(pack, operands, problem.operands),
         target=target_name(call.family),
         buffers=tuple(buffers),
@@ -89,7 +90,7 @@ def run(
             (name, tuple(value) if isinstance(value, list) else value)
             for name, value in call.attributes.items()
         ),
-    )
+    )[: len(problem.results)]
     if slices > 1:
         wholes = iter(
             problem.combined([r for r, t in zip(results, problem.results) if not t.batched])

@@ -108,4 +108,4 @@ def test_a_call_may_have_any_number_of_buffers():
     rule = re.search(
         r"op_sharding_rule<(.*?)\{", traced.lower(lowering_platforms=("cuda",)).as_text()
     )
-    assert len(set(re.findall(r"\[i, (\w+)\]", rule[1]))) == 32
+    assert len(set(re.findall(r"\[i, (\w+)\]", rule[1]))) == 31

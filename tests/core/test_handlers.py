@@ -32,9 +32,17 @@ def outcomes():
         def no_room(operands, results):
             results[-1] = (1, 8), "uint8"
 
+        def no_workspace(operands, results):
+            results.pop()
+
+        def spare_workspace(operands, results):  # Stored programs may have an unused one.
+            results.extend([((1, 1), "uint8")] * (results[-1][1] != "uint8" or len(results) == 1))
+
         result = {
             name: {
                 "sound": observed(name),
+                "spare workspace": observed(name, spare_workspace),
+                "no workspace": observed(name, no_workspace) if "gradient" in name else None,
                 "stale": observed(name, slice_bytes=[2] * len(problem.tensors)),
                 "no room": observed(name, no_room) if "gradient" in name else None,
                 **{how: observed(name, spoil) for how, spoil in SPOILED_BUFFERS.items()},
@@ -46,11 +54,11 @@ def outcomes():
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outcomes):
-    assert outcomes[name]["sound"] == ["ran", 1]
+    assert outcomes[name]["sound"] == outcomes[name]["spare workspace"] == ["ran", 1]
     causes = dict.fromkeys(SPOILED_BUFFERS, r"buffer \d is not \d slices of|must have \d operands")
     causes["stale"] = "slice_bytes does not match"
     if "gradient" in name:
-        causes["no room"] = "workspace is smaller"
+        causes["no room"] = causes["no workspace"] = "workspace is smaller"
     for how, cause in causes.items():
         error, launches = outcomes[name][how]
         assert re.search(cause, error), how

@@ -73,7 +73,12 @@ def _other_type(operands, results):
     _changed(results, 0, dtype={"bfloat16": "float16", "float32": "int32"}[results[0][1]])
 
 
-# Each edits the shapes and types of a call's buffers. The last result is the workspace.
+def _result_as_operand(operands, results):
+    operands.append(results.pop(0))
+    results[:] = results or [((1, 1), "uint8")]  # JAX drops a call without results.
+
+
+# Each edits the shapes and types of a call's buffers.
 SPOILED_BUFFERS = {
     "a short result": lambda operands, results: _changed(results, 0, columns=lambda n: n - 1),
     "a short operand": lambda operands, results: _changed(operands, -1, columns=lambda n: n - 1),
@@ -81,8 +86,8 @@ SPOILED_BUFFERS = {
         operands, 0, rows=lambda n: n + 1
     ),
     "a result of another type": _other_type,
-    "an operand in a result's place": lambda operands, results: operands.append(results.pop(0)),
-    "no workspace": lambda operands, results: results.pop(),
+    "an operand in a result's place": _result_as_operand,
+    "a result too many": lambda operands, results: results.extend([((1, 1), "uint8")] * 2),
     "no operands": lambda operands, results: operands.clear(),
 }
 
@@ -95,7 +100,8 @@ def outcome(name, spoil=lambda operands, results: None, **attributes):
         [((1, tensor.size), tensor.dtype) for tensor in side]
         for side in (problem.operands, problem.results)
     )
-    results.append(((1, max(call.attributes["workspace"], 1)), "uint8"))
+    if workspace := call.attributes["workspace"]:
+        results.append(((1, workspace), "uint8"))
     spoil(operands, results)
     typed = {
         key: value if isinstance(value, str) else np.array(value)[()]

@@ -241,8 +241,9 @@ def costs(executable):
         moved[name] = moved.get(name, 0) + sum(size for size, _ in _buffers(results))
     ours = re.findall(r'= (.*?) custom-call\(.*custom_call_target="jax_cudnn_ops', text)
     calls = [_buffers(results) for results in ours]
-    # A call's last result is its workspace, and only one call's is needed at a time.
-    workspace = max((call[-1][0] for call in calls), default=0)
+    # Only one call's workspace is needed at a time.
+    spaces = (re.findall(r"u8\[[\d,]*\]", results) for results in ours)
+    workspace = max((_buffers(found[-1])[0][0] for found in spaces if found), default=0)
     return {
         "moved": sum(moved.values()),
         "collectives": moved,

@@ -116,8 +116,11 @@ def _transpose(cotangents: Any, *operands: Any, problem: Norm, options: Options)
         gradients += [dy] * passes_through
     else:
         x, center, scale, offset = known = list(operands[:4])
-        dx = derived(problem, before_activation(x, opaque(center), scale, offset), dy) * scale
-        gradients = [dx, *_run("gradient", problem, options, *known, dy)]
+        dz = derived(problem, before_activation(x, opaque(center), scale, offset), dy)
+        if not problem.activation:
+            # Or XLA moves a constant factor of dy into the scale, and stores dy twice.
+            dz += opaque(jnp.zeros((), dz.dtype))
+        gradients = [dz * scale, *_run("gradient", problem, options, *known, dy)]
     wanted = map(ad.is_undefined_primal, operands[len(known) :])
     return [None] * len(known) + [
         g if is_wanted else None for g, is_wanted in zip(gradients, wanted)

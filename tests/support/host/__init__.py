@@ -44,6 +44,8 @@ def family_of(attributes):
 
 def _run_on_gpu(family, attributes, buffers):
     gpu = local_gpu()
+    if len(buffers) == len(attributes["slice_bytes"]):
+        buffers = [*buffers, np.zeros(1, "uint8")]
     copies = jax.block_until_ready(jax.device_put(buffers, gpu.device))
     *addresses, workspace = (copy.unsafe_buffer_pointer() for copy in copies)
     extension.plan(gpu.ordinal, family, attributes).time(addresses, workspace, 1, 1)
