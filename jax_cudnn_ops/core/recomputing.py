@@ -1,4 +1,4 @@
-"""Has a backward pass compute pointwise values again, where they would be stored in f32.
+"""Steers which pointwise values XLA stores, and which it computes again.
 
 No tensor may pass through an optimization barrier for that, as with `jax.checkpoint` by default.
 Its buffer would have two names, and XLA checks only one before it lets a fusion write in place. A
@@ -17,3 +17,12 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 def opaque(x: jax.Array) -> jax.Array:
     """Times a one that XLA cannot see, so that it merges nothing with the forward pass's."""
     return x * lax.optimization_barrier(jnp.ones((), x.dtype))
+
+
+def as_stored(x: jax.Array) -> jax.Array:
+    """Plus a zero that XLA cannot see, for a tensor that lies in memory anyway.
+
+    Otherwise XLA cancels a widening against the rounding before it, or moves a constant factor past
+    it. It then computes the tensor again from all its sources, or stores it twice.
+    """
+    return x + lax.optimization_barrier(jnp.zeros((), x.dtype))

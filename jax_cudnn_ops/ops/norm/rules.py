@@ -19,7 +19,7 @@ from jax.interpreters import ad
 from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.core.recomputing import opaque, recomputed
+from jax_cudnn_ops.core.recomputing import as_stored, opaque, recomputed
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.activation.reference import activate, activation_derivative, is_monotonic
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm, Norm, RowNorm
@@ -59,7 +59,9 @@ def affine(problem: ChannelNorm, options: Options, *operands: jax.Array) -> jax.
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _affine(problem: ChannelNorm, options: Options, *operands: jax.Array) -> jax.Array:
     x, _, center, scale, offset, *residual = operands
-    z = sum(map(widened, residual), before_activation(x, center, scale, offset))
+    z = sum(
+        (widened(as_stored(each)) for each in residual), before_activation(x, center, scale, offset)
+    )
     return activate(problem.activation, z, slope=problem.slope).astype(problem.result_dtype)
 
 
@@ -116,10 +118,7 @@ def _transpose(cotangents: Any, *operands: Any, problem: Norm, options: Options)
         gradients += [dy] * passes_through
     else:
         x, center, scale, offset = known = list(operands[:4])
-        dz = derived(problem, before_activation(x, opaque(center), scale, offset), dy)
-        if not problem.activation:
-            # Or XLA moves a constant factor of dy into the scale, and stores dy twice.
-            dz += opaque(jnp.zeros((), dz.dtype))
+        dz = derived(problem, before_activation(x, opaque(center), scale, offset), as_stored(dy))
         gradients = [dz * scale, *_run("gradient", problem, options, *known, dy)]
     wanted = map(ad.is_undefined_primal, operands[len(known) :])
     return [None] * len(known) + [
