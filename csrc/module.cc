@@ -158,6 +158,15 @@ void BindTuning(nb::module_& module) {
       },
       WithoutGil());
   module.def(
+      "build_plans",
+      [](double seconds, int ordinal, const std::vector<std::pair<std::string, Values>>& calls) {
+        std::vector<std::pair<PlanFactory, Attributes>> plans;
+        for (const auto& [family, values] : calls)
+          plans.emplace_back(kFamilies.at(family).factory, Attributes(values));
+        BuildPlans(seconds, Device::Get(ordinal), plans);
+      },
+      WithoutGil());
+  module.def(
       "check_convolution",
       [](Plan& plan, Values values, uintptr_t memory) {
         return CheckConvolution(plan, Attributes(std::move(values)), memory);

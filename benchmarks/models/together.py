@@ -30,7 +30,8 @@ def _compiled(name: str, contender: str) -> tuple[Any, Any]:
 
 def _prepare(name: str, contenders: Sequence[str]) -> None:
     # The tuner's limits are meant for a machine that it has to itself.
-    search._SECONDS_TO_DEADLINE = compiled_code._SECONDS_A_KERNEL = 600
+    search._SECONDS_TO_DEADLINE = 600
+    compiled_code._SECONDS_A_KERNEL = compiled_code._SECONDS_AN_ENGINE = 600
     search._SECONDS_A_PROBLEM *= _SLOWDOWN
     timing._SECONDS_A_VARIANT *= _SLOWDOWN
     for contender in contenders:

@@ -1,7 +1,5 @@
 #include "jit/queue.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
@@ -64,11 +62,6 @@ void Work() {
     queue.changed.notify_all();
   }
   --queue.workers;
-}
-
-size_t UsableCores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) ? 1 : Narrow<size_t>(CPU_COUNT(&cores));
 }
 
 // Gives each kernel's job, which it shares with any equal one. Needs the queue's lock.

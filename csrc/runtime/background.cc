@@ -1,5 +1,7 @@
 #include "runtime/background.h"
 
+#include <sched.h>
+
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -16,6 +18,11 @@ struct Threads {
 Threads& threads = *new Threads;
 
 }  // namespace
+
+size_t UsableCores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof cores, &cores) ? 1 : static_cast<size_t>(CPU_COUNT(&cores));
+}
 
 void InBackground(std::function<void()> work) {
   std::lock_guard lock(threads.mutex);

@@ -6,6 +6,8 @@
 
 namespace jco {
 
+size_t UsableCores();
+
 void InBackground(std::function<void()> work);
 
 // NVRTC and cuDNN crash if the process exits under them.

@@ -9,6 +9,7 @@
 namespace jco {
 namespace {
 
+using Seconds = std::chrono::duration<double>;
 using Key = std::tuple<uintptr_t, Device*, Attributes::Values>;
 
 struct Registry {
@@ -40,6 +41,15 @@ void Destroy(const Key& key, Plan* plan) noexcept {
   }
 }
 
+std::future<std::shared_ptr<Plan>> StartPlan(PlanFactory factory, Device& device,
+                                             const Attributes& attributes) {
+  const auto task = std::make_shared<std::packaged_task<std::shared_ptr<Plan>()>>(
+      [factory, &device, attributes] { return SharedPlan(factory, device, attributes); });
+  auto plan = task->get_future();
+  InBackground([task] { (*task)(); });
+  return plan;
+}
+
 }  // namespace
 
 std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device,
@@ -57,12 +67,21 @@ std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device,
 
 std::shared_ptr<Plan> SharedPlanWithin(double seconds, PlanFactory factory, Device& device,
                                        const Attributes& attributes) {
-  const auto task = std::make_shared<std::packaged_task<std::shared_ptr<Plan>()>>(
-      [factory, &device, attributes] { return SharedPlan(factory, device, attributes); });
-  auto plan = task->get_future();
-  InBackground([task] { (*task)(); });
-  const auto status = plan.wait_for(std::chrono::duration<double>(seconds));
-  return status == std::future_status::ready ? plan.get() : nullptr;
+  auto plan = StartPlan(factory, device, attributes);
+  return plan.wait_for(Seconds(seconds)) == std::future_status::ready ? plan.get() : nullptr;
+}
+
+void BuildPlans(double seconds, Device& device,
+                const std::vector<std::pair<PlanFactory, Attributes>>& plans) {
+  for (auto next = plans.begin(); next != plans.end();) {
+    std::vector<std::future<std::shared_ptr<Plan>>> round;
+    for (; next != plans.end() && round.size() < UsableCores(); ++next)
+      round.push_back(StartPlan(next->first, device, next->second));
+    const auto deadline = std::chrono::steady_clock::now() + Seconds(seconds);
+    for (const auto& plan : round) {
+      if (plan.wait_until(deadline) != std::future_status::ready) return;  // The host is too busy.
+    }
+  }
 }
 
 size_t LivePlanCount() {

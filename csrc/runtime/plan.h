@@ -47,6 +47,11 @@ std::shared_ptr<Plan> SharedPlan(PlanFactory factory, Device& device, const Attr
 std::shared_ptr<Plan> SharedPlanWithin(double seconds, PlanFactory factory, Device& device,
                                        const Attributes& attributes);
 
+// Builds plans for the code that they leave in the cache, one on each core, and waits so long for
+// each round. A failure shows again when its plan is needed.
+void BuildPlans(double seconds, Device& device,
+                const std::vector<std::pair<PlanFactory, Attributes>>& plans);
+
 size_t LivePlanCount();
 
 // From here on plans are leaked: from cuDNN 9.10, destroying one during exit crashes.

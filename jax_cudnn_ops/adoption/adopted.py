@@ -1,34 +1,27 @@
 """A primitive that is one of lax's, but lowers as under `install()`. So do its derivatives."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 
-from jax_cudnn_ops.adoption.equations import PRIMITIVES
+from jax_cudnn_ops.adoption.equations import ADOPTED, PRIMITIVES
 from jax_cudnn_ops.adoption.graph import with_equations
 from jax_cudnn_ops.adoption.install import decisions_for, requests, rerouted
 from jax_cudnn_ops.core.options import Options, current_options, in_force
 from jax_cudnn_ops.primitive import lower
 from jax_cudnn_ops.tuning import lookahead
 
-adopted_p = Primitive("jco_adopted")
+adopted_p = Primitive(ADOPTED)
 
 
 def adopted(equation: Any) -> Any:
     settings = tuple(equation.params.items())
     params = {"lax": equation.primitive, "settings": settings, "options": current_options()}
     return equation.replace(primitive=adopted_p, params=params)
-
-
-def unwrapped(equation: Any) -> tuple[Any, Mapping[str, Any]]:
-    """Any equation's primitive and parameters, as they were before adoption."""
-    if equation.primitive is adopted_p:
-        return equation.params["lax"], dict(equation.params["settings"])
-    return equation.primitive, equation.params
 
 
 def adopting(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -107,7 +100,7 @@ def lower_for_cuda(ctx: Any, *operands: Any, lax: Any, settings: Any, options: O
 
 def _requests(equation: Any) -> list[lookahead.Request]:
     with in_force(equation.params["options"]):
-        return requests(equation, *unwrapped(equation))
+        return requests(equation)
 
 
 lookahead.readers[adopted_p.name] = _requests

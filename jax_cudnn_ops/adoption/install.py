@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
-from jax_cudnn_ops.adoption.equations import PRIMITIVES, replacement_for
+from jax_cudnn_ops.adoption.equations import PRIMITIVES, replacement_for, replacement_of
 from jax_cudnn_ops.adoption.replacement import Replacement
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.core.options import current_options, options
@@ -102,10 +102,9 @@ def rerouted(
     return rule
 
 
-def requests(equation: Any, primitive: Any, params: Mapping[str, Any]) -> list[lookahead.Request]:
+def requests(equation: Any) -> list[lookahead.Request]:
     """What replacing one of lax's equations will ask of the tuner."""
-    operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
-    replacement = replacement_for(primitive, operands, results, params)
+    replacement = replacement_of(equation)
     assert replacement
     own = current_options()
     if replacement.is_contested:
@@ -115,9 +114,7 @@ def requests(equation: Any, primitive: Any, params: Mapping[str, Any]) -> list[l
 
 
 def _requests_if_installed(equation: Any) -> list[lookahead.Request]:
-    return (
-        requests(equation, equation.primitive, equation.params) if _state.value.is_in_force else []
-    )
+    return requests(equation) if _state.value.is_in_force else []
 
 
 lookahead.readers.update(dict.fromkeys(PRIMITIVES, _requests_if_installed))

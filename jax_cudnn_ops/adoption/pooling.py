@@ -22,8 +22,10 @@ _MODES = {
     "reduce_window_min": "min",
     "reduce_window": "custom",
 }
-_SELECTED_KINDS = {"select_and_scatter_add": "gradient", "select_and_gather_add": "tangent"}
+GRADIENT = "select_and_scatter_add"
+_SELECTED_KINDS = {GRADIENT: "gradient", "select_and_gather_add": "tangent"}
 PRIMITIVES = (*_MODES, *_SELECTED_KINDS)
+FUSES = "XLA pools windows that barely overlap as fast, and fuses them"
 
 
 def _why_pooling_stays(problem: Pooling, params: Mapping[str, Any]) -> str | None:
@@ -44,7 +46,7 @@ def _why_pooling_stays(problem: Pooling, params: Mapping[str, Any]) -> str | Non
         return "XLA has its own way with running sums and maxima"
     rereads = math.prod(problem.window) / math.prod(problem.stride)
     if problem.kind == "forward" and rereads <= _MOST_REREADS:
-        return "XLA pools windows that barely overlap as fast, and fuses them"
+        return FUSES
     return None
 
 

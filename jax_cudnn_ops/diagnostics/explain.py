@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from jax_cudnn_ops.adoption.adopted import adopted_p, unwrapped
-from jax_cudnn_ops.adoption.equations import replacement_for
+from jax_cudnn_ops.adoption.adopted import adopted_p
+from jax_cudnn_ops.adoption.equations import replacement_of
 from jax_cudnn_ops.adoption.fusions import listening
 from jax_cudnn_ops.adoption.install import decisions_for, decisions_if_installed, install
 from jax_cudnn_ops.adoption.names import name_of
@@ -75,14 +75,12 @@ def _floor_us(problem: Problem, placement: Placement) -> float:
 
 def _row(site: _Site, platform: str, program: Placement) -> Row | None:
     equation, platform = site.equation, "cpu" if site.is_on_host else platform
-    primitive, params = unwrapped(equation)
-    operands, results = ([v.aval for v in side] for side in (equation.invars, equation.outvars))
-    replacement = replacement_for(primitive, operands, results, params)
+    replacement, params = replacement_of(equation), equation.params
     problem = replacement.problem if replacement else params.get("problem")
     if not isinstance(problem, Problem):
         return None
     with equation.ctx.manager:
-        mesh = mesh_of([*operands, *results])
+        mesh = mesh_of([v.aval for v in (*equation.invars, *equation.outvars)])
     shards = program.shards if mesh.empty else shards_of(mesh)
     placement = program._replace(shards=shards, mesh=mesh)
     if platform != "gpu":
@@ -92,7 +90,7 @@ def _row(site: _Site, platform: str, program: Placement) -> Row | None:
     else:
         is_adopted = equation.primitive is adopted_p
         decide_all = decisions_for if is_adopted or program.is_preview else decisions_if_installed
-        with in_force(equation.params["options"] if is_adopted else current_options()):
+        with in_force(params["options"] if is_adopted else current_options()):
             decided = decide_all(replacement, placement)
         choice = decided if isinstance(decided, Choice) else _together(decided)
     outcome = choice.route, choice.summary, choice.time_us
@@ -161,7 +159,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Report:
     platform = _platform_of(devices)
     with lookahead.deciding_for(traced.jaxpr, count):
         report = Report(_rows(sites, platform, placement(_lowering_platform(devices))))
+        if platform != "gpu":
+            report.preview = _rows(sites, "gpu", placement(None))
     report.fusions = fusions
-    if platform != "gpu":
-        report.preview = _rows(sites, "gpu", placement(None))
     return report

@@ -23,6 +23,11 @@ def _fill_call(tensor: Tensor, seed: int, data: Distribution) -> Call:
     )
 
 
+def fill_calls(problem: Problem) -> list[Call]:
+    """One for each operand."""
+    return [_fill_call(t, seed, problem.test_data(t)) for seed, t in enumerate(problem.operands)]
+
+
 def _compare_call(tensor: Tensor) -> Call:
     return Call("kernel", {"kernel": "compare", "ELEMENT": tensor.dtype, "count": tensor.size})
 
@@ -42,8 +47,8 @@ class Bench:
         operands, results = len(problem.operands), len(problem.tensors)
         self._operands = addresses[:operands]
         self._results = addresses[operands:results], addresses[results:]
-        for seed, (tensor, address) in enumerate(zip(problem.operands, self._operands)):
-            self._launch(_fill_call(tensor, seed, problem.test_data(tensor)), address)
+        for call, address in zip(fill_calls(problem), self._operands):
+            self._launch(call, address)
 
     def time(self, plan: extension.Plan, launches: int = 1, rounds: int = 1) -> list[float]:
         """Microseconds a launch, in each round. The plan may be for a smaller problem."""

@@ -7,13 +7,14 @@ import hashlib
 from collections.abc import Sequence
 
 from jax_cudnn_ops import _extension as extension
-from jax_cudnn_ops.core.custom_call import Call, handler_accepts
+from jax_cudnn_ops.core.custom_call import Call
 from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.route import Origin
 from jax_cudnn_ops.tuning.store import Store
 
 _SECONDS_A_KERNEL = 6  # The tuner would not wait longer for one.
+_SECONDS_AN_ENGINE = 3
 
 atexit.register(extension.stop_compiling)
 
@@ -25,8 +26,14 @@ def compile_within(seconds: float, calls: Sequence[Call], gpu: Gpu) -> list[bool
 
 def compile_later(calls: Sequence[Call], gpu: Gpu) -> None:
     """Compiles our kernels whenever a core has none that is awaited."""
-    kernels = [call.attributes for call in calls if handler_accepts(call)]
+    kernels = [call.attributes for call in calls]
     extension.compile_kernels_later(kernels, gpu.architecture, _SECONDS_A_KERNEL)
+
+
+def compile_engines(calls: Sequence[Call], gpu: Gpu) -> None:
+    """Has a library compile in parallel. It loads code as it does, so timing must wait for it."""
+    if len(calls) > 1:
+        extension.build_plans(_SECONDS_AN_ENGINE, gpu.ordinal, calls)
 
 
 def digest_of(text: str) -> str:

@@ -1,5 +1,6 @@
 """install(): what it reaches, what it leaves, and that results stay lax's."""
 
+import contextlib
 import functools
 import threading
 
@@ -251,10 +252,26 @@ def test_a_maximum_treats_nan_ties_and_padding_as_lax_does(dtype, handlers):
     assert_close(installed(handlers, fn, *arguments), in_float64_on_cpu(fn, *arguments))
 
 
-def test_a_maximum_and_its_gradient_share_one_search(handlers):
+@pytest.mark.parametrize("way", ["install", "optimize"])
+@pytest.mark.parametrize("stride", [ONES, (1, 2, 2, 1)])
+def test_a_maximum_and_its_gradient_share_one_search(handlers, stride, way):
+    layer = functools.partial(pool, stride=stride)
+    step = jax.jit(with_gradients(jco.optimize(layer) if way == "optimize" else layer))
+    with jco.install() if way == "install" else contextlib.nullcontext():
+        text = step.lower(jax.eval_shape(layer, X), X).compile().as_text()
+    assert text.count('custom_call_target="jax_cudnn_ops') == 2
+    assert " reduce-window(" not in text
+
+
+def test_only_the_maximum_whose_gradient_is_taken_leaves_xla():
+    def loss(x):
+        return pool(x).sum() + pool(lax.stop_gradient(x), window=(1, 2, 2, 1)).sum()
+
     with jco.install():
-        compiled = jax.jit(with_gradients(lambda x: pool(x, stride=ONES))).lower(X, X).compile()
-    assert compiled.as_text().count('custom_call_target="jax_cudnn_ops') == 2
+        report = jco.explain(jax.value_and_grad(loss), X)
+    rows = report.preview or report
+    forward = {r.problem.window: r.route for r in rows if r.problem.kind == "forward"}
+    assert forward == {(3, 3): "kernel", (2, 2): "reference"}
 
 
 LEFT = {

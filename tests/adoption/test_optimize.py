@@ -376,7 +376,9 @@ def test_a_norm_keeps_only_its_input_for_the_gradient(axes):
 def test_it_takes_what_install_takes():
     def loss(w, x):
         y = conv(x, w, feature_group_count=8)
-        return lax.reduce_window(y, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME").sum()
+        window = (1, 3, 3, 1), (1, 2, 2, 1), "SAME"
+        mask = lax.reduce_window(lax.stop_gradient(x), 0.0, lax.add, *window)
+        return (mask * lax.reduce_window(y, -np.inf, lax.max, *window)).sum()
 
     def routes(function):
         with host.handlers(), mock.patch.object(explain, "_platform_of", return_value="gpu"):
@@ -386,7 +388,7 @@ def test_it_takes_what_install_takes():
     with host.handlers(), jco.install():
         expected = routes(loss)
     assert routes(jco.optimize(loss)) == expected
-    assert [op for op, route in expected if route == "reference"] == ["max_pool"]
+    assert [op for op, route in expected if route == "reference"] == ["avg_pool"]
     assert_close(
         on_handlers(jax.grad(jco.optimize(loss), (0, 1)), w, X), jax.grad(loss, (0, 1))(w, X)
     )

@@ -165,6 +165,27 @@ def test_a_plan_that_is_abandoned_holds_up_no_other():
 
 
 @only_on_mocks
+def test_plans_are_built_side_by_side_and_one_that_fails_harms_no_other():
+    program = """
+        import os, threading
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+        meeting, met = threading.Barrier(len(os.sched_getaffinity(0))), set()
+
+        def meet(*arguments):
+            if threading.get_native_id() not in met:
+                meeting.wait(20)
+                met.add(threading.get_native_id())
+
+        _, (family, attributes) = sound_calls()["convolution"]
+        calls = [(family, {**attributes, "workspace": 2**20 + n}) for n in range(4)]
+        mock.on_call["cudnnBackendFinalize"] = meet
+        extension.build_plans(60, 0, [*calls, (family, {})])
+        result = len(met)
+    """
+    assert with_handlers(program, from_start_to_exit=True) == 4
+
+
+@only_on_mocks
 @pytest.mark.parametrize("deprecated", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": 0.5}], ids=str)
 def test_a_shortage_names_the_variable_that_jax_will_take(deprecated):
     program = """

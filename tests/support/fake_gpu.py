@@ -33,6 +33,7 @@ class FakeGpu:
         self.kernel, self.kernel_seconds = Engine(5), 0  # Each of ours, and its time to compile.
         self.by_tile = {}  # Those of our kernels that differ.
         self.awaited, self.compiled_later = [], []  # Our kernels' calls.
+        self.built_ahead = []  # (engine, how many candidates had been timed by then)
         self.has_room = True  # For timing.
         self.checkable_batch = math.inf
         self.gpu = Gpu(jax.devices("cpu")[0], 0, "Fake GPU", 90, 91900)
@@ -40,6 +41,7 @@ class FakeGpu:
         monkeypatch.setattr(extension, "rank_engines", self._rank)
         monkeypatch.setattr(extension, "plan", self._plan)
         monkeypatch.setattr(extension, "plan_within", self._plan_within)
+        monkeypatch.setattr(extension, "build_plans", self._build_plans)
         monkeypatch.setattr(extension, "check_bytes", lambda plan, description: plan.batch)
         monkeypatch.setattr(extension, "check_convolution", self._check)
         monkeypatch.setattr(verification, "allocate", self._allocate)
@@ -47,9 +49,15 @@ class FakeGpu:
         monkeypatch.setattr(selection, "ensure_compiled", lambda *_: None)
         monkeypatch.setattr(timing, "Bench", self._bench)
         monkeypatch.setattr(timing, "compile_within", self._compile)
-        monkeypatch.setattr(
-            lookahead, "compile_later", lambda calls, _: self.compiled_later.extend(calls)
-        )
+        monkeypatch.setattr(lookahead, "compile_later", self._compile_later)
+
+    def _compile_later(self, calls, gpu):
+        for call in calls:
+            extension.kernel_key(call.attributes, gpu.architecture)  # The real queue needs it.
+        self.compiled_later += [call for call in calls if call.attributes["kernel"] != "fill"]
+
+    def _build_plans(self, seconds, ordinal, calls):
+        self.built_ahead += [(call.attributes["engine"], len(self.timed)) for call in calls]
 
     def _compile(self, seconds, calls, gpu):
         self.awaited += calls

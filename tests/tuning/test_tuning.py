@@ -241,6 +241,29 @@ def test_a_programs_kernels_are_compiled_ahead_unless_their_choices_are_known(fa
     assert (lower(4), lower(5)) == (4, 2)
 
 
+def test_a_programs_engines_compile_together_before_anything_is_timed(fake):
+    def loss(x, w):
+        return nn.conv(x, w, dilation=2, channels_last=True).sum()
+
+    fake.engines = [Engine(30), Engine(10, compiles=True), Engine(20, compiles=True)]
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((2, 64, 64), (64, 64, 3)))
+    for expected in ([(1, 0)] * 3, []):  # The second time, the choices are known.
+        fake.built_ahead = []
+        cuda_text(jax.value_and_grad(loss, (0, 1)), x, w)
+        assert fake.built_ahead == expected
+
+
+def test_kernels_that_are_timed_after_a_library_are_compiled_ahead(monkeypatch):
+    fake = FakeGpu(monkeypatch)
+    fake.engines = [Engine(10_000)]
+    x = jax.ShapeDtypeStruct((64, 32, 32, 128), "bfloat16")
+    w = jax.ShapeDtypeStruct((3, 3, 64, 128), "bfloat16")
+    layout = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": 2}
+    cuda_text(lambda x, w: jco.conv_general_dilated(x, w, (1, 1), "SAME", **layout), x, w)
+    assert fake.timed[0][0] == 0
+    assert fake.compiled_later == fake.awaited != []
+
+
 def test_no_engine_is_started_on_thousands_of_groups_that_our_kernel_runs_well(fake):
     assert depthwise_route(12288) == "kernel"
     assert {number for number, _ in fake.timed} == {None}
