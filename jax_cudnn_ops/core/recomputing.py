@@ -15,7 +15,7 @@ recomputed = functools.partial(jax.checkpoint, prevent_cse=False)
 
 
 def opaque(x: jax.Array) -> jax.Array:
-    """Times a one that XLA cannot see, so that it merges nothing with the forward pass's."""
+    """Times a one that XLA cannot see, so that nothing after it is merged with what came before."""
     return x * lax.optimization_barrier(jnp.ones((), x.dtype))
 
 

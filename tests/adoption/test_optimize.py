@@ -517,3 +517,19 @@ def test_patches_stay_exact_when_they_are_fused(channels):
     assert "precision=highest +residual" in str(row.problem)
     exact = jax.jit(function)(*jax.device_put(arrays, jax.devices("cpu")[0]))
     np.testing.assert_array_equal(on_handlers(jco.optimize(function), *arrays), exact)
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_the_concatenations_of_a_dense_block_are_never_stored(is_nested):
+    def dense_block(layers, x):
+        features = [x, jnp.sin(x)]
+        for _ in range(layers):
+            x = jnp.concatenate(features, -1)
+            features = [*([x] if is_nested else features), jnp.sin(norm(x)[..., :8])]
+        return features[-1]
+
+    assert fused(jco.optimize(functools.partial(dense_block, 1)), X) == ["norm"]
+    longer = functools.partial(dense_block, 3)
+    reasons = {each.reason for each in jco.explain(jco.optimize(longer), X).fusions}
+    assert reasons == {"our kernels would store a concatenation that XLA does not"}

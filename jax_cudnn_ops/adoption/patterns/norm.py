@@ -39,12 +39,25 @@ def _scaling_chain(graph: Graph, x: Value, sums: list[Sum]) -> tuple[list[Link],
     return None
 
 
+def _is_of_dense_block(graph: Graph, x: Value) -> bool:
+    """Whether it is a concatenation of tensors that another one holds too, as in a DenseNet."""
+    if not (node := graph.producer(x, "concatenate")):
+        return False
+    others = (user for value in (x, *node.inputs) for user in graph.users(value, [node]))
+    is_nested = any(graph.producer(value, "concatenate") for value in node.inputs)
+    return is_nested or any(user.name == "concatenate" for user in others)
+
+
 def _fuse(graph: Graph, sums: list[Sum], links: list[Link], least: int) -> Fusion:
     x, place = sums[0].x, links[least - 1].node
     if is_small(x):
         return fusion(["norm"], place, x, TOO_SMALL)
     if is_scattered([x.aval], [0]):
         return fusion(["norm"], place, x, "it is sharded along another axis than the batch")
+    if _is_of_dense_block(graph, x):
+        return fusion(
+            ["norm"], place, x, "our kernels would store a concatenation that XLA does not"
+        )
     by_row = row_norm.match(graph, sums, links, least)
     by_channel = channel_norm.match(sums, links, least)
     if isinstance(by_row, row_norm.Match) and (

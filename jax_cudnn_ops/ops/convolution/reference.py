@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_cudnn_ops.core.arrays import filled, widened
 from jax_cudnn_ops.core.problem import Sizes, Tensor
+from jax_cudnn_ops.core.recomputing import as_stored
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.activation.reference import activate, derive
 from jax_cudnn_ops.ops.convolution import padding_modes
@@ -67,7 +68,7 @@ def apply_epilogue(problem: Convolution, y: jax.Array, *addends: jax.Array) -> j
 
 
 def bias_gradient(dy: jax.Array) -> jax.Array:
-    return widened(dy).sum((0, *range(2, dy.ndim))).astype(dy.dtype)
+    return widened(as_stored(dy)).sum((0, *range(2, dy.ndim))).astype(dy.dtype)
 
 
 def with_epilogue(problem: Convolution, result: jax.Array, *operands: jax.Array) -> Arrays:

@@ -164,6 +164,8 @@ def _tangent_before_activation(
             # Broadcast in f32, so that the bias's gradient is summed in f32.
             spread = jax.lax.broadcast_in_dim(widened(addend), problem.output_tensor.shape, (1,))
             addend = spread.astype(problem.result_dtype)
+            if addend.dtype != spread.dtype:  # Those sums must read the cotangent as it is stored.
+                addend = opaque(addend)
         terms.append(addend)
     return functools.reduce(jnp.add, terms)
 
