@@ -36,25 +36,27 @@ def outcomes():
             results.pop()
 
         def spare_workspace(operands, results):  # Stored programs may have an unused one.
-            results.extend([((1, 1), "uint8")] * (results[-1][1] != "uint8" or len(results) == 1))
+            results.append(((1, 1), "uint8"))
 
         result = {
             name: {
                 "sound": observed(name),
-                "spare workspace": observed(name, spare_workspace),
+                "spare": None if call.attributes["workspace"] else observed(name, spare_workspace),
                 "no workspace": observed(name, no_workspace) if "gradient" in name else None,
                 "stale": observed(name, slice_bytes=[2] * len(problem.tensors)),
                 "no room": observed(name, no_room) if "gradient" in name else None,
                 **{how: observed(name, spoil) for how, spoil in SPOILED_BUFFERS.items()},
             }
-            for name, (problem, _) in sound_calls().items()
+            for name, (problem, call) in sound_calls().items()
         }
     """)
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outcomes):
-    assert outcomes[name]["sound"] == outcomes[name]["spare workspace"] == ["ran", 1]
+    assert outcomes[name]["sound"] == ["ran", 1]
+    if not sound_calls()[name][1].attributes["workspace"]:
+        assert outcomes[name]["spare"] == ["ran", 1]
     causes = dict.fromkeys(SPOILED_BUFFERS, r"buffer \d is not \d slices of|must have \d operands")
     causes["stale"] = "slice_bytes does not match"
     if "gradient" in name:
