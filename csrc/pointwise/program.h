@@ -1,6 +1,7 @@
 // A pointwise program, which a call holds as a list of integers. docs/internals.md has the format.
 #pragma once
 
+#include <algorithm>
 #include <array>
 
 #include "runtime/signature.h"
@@ -34,6 +35,9 @@ struct Pointwise {
   int64_t Constant(double value);
 
   int64_t inputs() const { return 1 + std::ssize(operands); }
+  int64_t operands_of(Extent extent) const {
+    return std::ranges::count(operands, extent, &Tensor::extent);
+  }
   int64_t sums() const;
   // That of the sums, which is the same for them all.
   Extent summed() const { return sums() ? extras.back().extent : Extent::kChannel; }

@@ -69,8 +69,8 @@ std::string Definitions(const std::string& name, const Pointwise& program) {
   };
   const std::string body =
       members + count("kInputs", program.inputs()) +
-      count("kFullOperands",
-            std::ranges::count(program.operands, Extent::kFull, &Pointwise::Tensor::extent)) +
+      count("kFullOperands", program.operands_of(Extent::kFull)) +
+      count("kSampleOperands", program.operands_of(Extent::kSample)) +
       count("kOutputs", std::ssize(program.outputs)) + count("kSums", program.sums()) +
       count("kIsIdentity", program.outputs[0] == 0) +
       count("kIsBare", program.steps.empty() && program.operands.empty()) +

@@ -17,16 +17,47 @@ inline void StoreShared(uint32 at, const uint32 (&words)[4]) {
                "r"(words[2]), "r"(words[3]));
 }
 
-inline uint32 LoadShared(uint32 at) {
-  uint32 word;
-  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(at));
-  return word;
+inline void StoreShared(uint32 at, const uint32 (&words)[2]) {
+  asm volatile("st.shared.v2.b32 [%0], {%1,%2};" ::"r"(at), "r"(words[0]), "r"(words[1]));
 }
 
-inline void PrefetchToL2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+inline void LoadShared(uint32 at, uint32 (&words)[4]) {
+  asm volatile("ld.shared.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(at));
+}
+
+inline void LoadShared(uint32 at, uint32 (&words)[2]) {
+  asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(at));
+}
+
+#ifndef PF
+#define PF 0
+#endif
+inline void PrefetchToL2(const void* at, int bytes) {
+  if (PF == 1) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+  for (int i = 0; i < bytes; i += PF == 2 ? 128 : PF == 3 ? 64 : 32) {
+    const char* own = (const char*)at + i;
+    if (PF == 2) asm volatile("{.reg .b32 t; ld.volatile.global.L2::128B.b32 t, [%0];}" ::"l"(own));
+    if (PF > 2) asm volatile("prefetch.global.L2 [%0];" ::"l"(own));
+  }
+}
 
 inline uint32 MaxInWarp(uint32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
+  return value;
+}
+
+// The bits of the f32 number just below |value| * weight. Below zero they are negative.
+inline int JustBelow(float value, float weight) {
+  float below;
+  asm("fma.rm.f32 %0, %1, %2, 0f80000001;" : "=f"(below) : "f"(fabs(value)), "f"(weight));
+  return __float_as_uint(below);
+}
+
+// Keeps what is worked out from a value inside a loop, where registers are too few to hold it.
+inline int Opaque(int value) {
+  asm volatile("" : "+r"(value));
   return value;
 }
 
@@ -40,10 +71,10 @@ void GrowRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// A barrier for some of a block's warps.
+// A barrier for some of a block's warps. Each count of threads has its own.
 template <int kThreads>
 void SyncWarps() {
-  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("bar.sync %0, %1;" ::"n"(kThreads / 32), "n"(kThreads) : "memory");
 }
 
 // Lets the tensor cores and the copy engine see what this thread has written to shared memory.
@@ -98,27 +129,35 @@ inline void PinRegister(float& value) { asm volatile("" : "+f"(value)::"memory")
 #define SECOND_32                                                                                \
   "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54," \
   "%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define WGMMA(SHAPE, OPERANDS)                   \
-  "{\n.reg .pred add;\nsetp.eq.b32 add, 0, 0;\n" \
-  "wgmma.mma_async.sync.aligned." SHAPE " {" OPERANDS ";\n}"
+#define THIRD_32                                                                                 \
+  "%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86," \
+  "%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define WGMMA(SHAPE, OPERANDS, ...)                              \
+  asm volatile(                                                  \
+      "{\n.reg .pred add;\nsetp.eq.b32 add, 0, 0;\n"             \
+      "wgmma.mma_async.sync.aligned." SHAPE " {" OPERANDS ";\n}" \
+      : __VA_ARGS__                                              \
+      : "l"(a), "l"(b), "n"(int(kTransposed)))
+#define TRANSPOSES(OPERAND) ", " OPERAND ", " OPERAND
+#define NO_TRANSPOSES(OPERAND) ""
 
 // A warpgroup's sums[64, kColumns] += a[64, k] * b[kColumns, k], where k is 32 bytes of the type.
-// kColumns is 64 or 128: ptxas refuses one whose sums outgrow the registers of a thread at launch.
+// kColumns is 64, 128 or 192: ptxas refuses one whose sums outgrow a thread's registers at launch.
 // In memory, k is the minor axis unless kTransposed, which only 16-bit types can be.
-#define DEFINE_WGMMA(TYPE, TYPES, TRANSPOSES_64, TRANSPOSES_128)                                 \
-  template <int kColumns, bool kTransposed>                                                      \
-  void Wgmma(TYPE, uint64 a, uint64 b, float* sums) {                                            \
-    if constexpr (kColumns == 64) {                                                              \
-      asm volatile(WGMMA("m64n64" TYPES, FIRST_32 "}, %32, %33, add, 1, 1" TRANSPOSES_64)        \
-                   : SUMS_32(0)                                                                  \
-                   : "l"(a), "l"(b), "n"(int(kTransposed)));                                     \
-    } else {                                                                                     \
-      asm volatile(                                                                              \
-          WGMMA("m64n128" TYPES, FIRST_32 "," SECOND_32 "}, %64, %65, add, 1, 1" TRANSPOSES_128) \
-          : SUMS_32(0), SUMS_32(32)                                                              \
-          : "l"(a), "l"(b), "n"(int(kTransposed)));                                              \
-    }                                                                                            \
+#define DEFINE_WGMMA(TYPE, TYPES, FLAGS)                                                           \
+  template <int kColumns, bool kTransposed>                                                        \
+  void Wgmma(TYPE, uint64 a, uint64 b, float* sums) {                                              \
+    if constexpr (kColumns == 64) {                                                                \
+      WGMMA("m64n64" TYPES, FIRST_32 "}, %32, %33, add, 1, 1" FLAGS("%34"), SUMS_32(0));           \
+    } else if constexpr (kColumns == 128) {                                                        \
+      WGMMA("m64n128" TYPES, FIRST_32 "," SECOND_32 "}, %64, %65, add, 1, 1" FLAGS("%66"),         \
+            SUMS_32(0), SUMS_32(32));                                                              \
+    } else {                                                                                       \
+      WGMMA("m64n192" TYPES,                                                                       \
+            FIRST_32 "," SECOND_32 "," THIRD_32 "}, %96, %97, add, 1, 1" FLAGS("%98"), SUMS_32(0), \
+            SUMS_32(32), SUMS_32(64));                                                             \
+    }                                                                                              \
   }
-DEFINE_WGMMA(float16, "k16.f32.f16.f16", ", %34, %34", ", %66, %66")
-DEFINE_WGMMA(bfloat16, "k16.f32.bf16.bf16", ", %34, %34", ", %66, %66")
-DEFINE_WGMMA(float, "k8.f32.tf32.tf32", "", "")
+DEFINE_WGMMA(float16, "k16.f32.f16.f16", TRANSPOSES)
+DEFINE_WGMMA(bfloat16, "k16.f32.bf16.bf16", TRANSPOSES)
+DEFINE_WGMMA(float, "k8.f32.tf32.tf32", NO_TRANSPOSES)

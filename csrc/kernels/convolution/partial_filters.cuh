@@ -9,16 +9,18 @@ constexpr Index kFilterSize =
     Index(GROUPS) * FEATURES * CHANNELS * Pick(0, WINDOW) * Pick(1, WINDOW) * Pick(2, WINDOW);
 constexpr Index kPartialSize = kFilterSize + kOutputSums * GROUPS * FEATURES;
 
+// The `i`th of the numbers that follow the filter.
+inline void WriteOutputSum(const OutputPrologue& program, int64 i, Number sum) {
+  program.ForExtras([&](auto port, auto* tensor) {
+    const int64 feature = i - (decltype(port)::place - 1) * GROUPS * FEATURES;
+    if (0 <= feature && feature < GROUPS * FEATURES) tensor[feature] = sum;
+  });
+}
+
 KERNEL add_partial_filters(GRADIENT_PARAMETERS const Number* partials, int64 splits,
                            int64 columns) {
   AddPartials(partials, splits, kPartialSize, columns, [&](int64 i, Number sum) {
-    if (i < kFilterSize) {
-      filter[i] = sum;
-      return;
-    }
-    OutputPrologue{OUTPUT_PROLOGUE_ARGUMENTS}.ForExtras([&](auto port, auto* tensor) {
-      const int64 feature = i - kFilterSize - (decltype(port)::place - 1) * GROUPS * FEATURES;
-      if (0 <= feature && feature < GROUPS * FEATURES) tensor[feature] = sum;
-    });
+    if (i >= kFilterSize) return WriteOutputSum({OUTPUT_PROLOGUE_ARGUMENTS}, i - kFilterSize, sum);
+    filter[i] = sum;
   });
 }

@@ -54,8 +54,8 @@ extern "C" void BulkCopy(unsigned to, const void* from, unsigned bytes, unsigned
 }
 
 extern "C" void SyncSomeThreads(unsigned threads) {
-  static Barrier barrier;
-  barrier.Wait(threads);
+  static std::map<unsigned, Barrier> barriers;
+  barriers[threads].Wait(threads);
 }
 
 struct Product {

@@ -1,6 +1,7 @@
 // Moves some neighbouring channels of one position, and a program's operands for them.
 #pragma once
 
+#include "kernels/common/hopper.cuh"
 #include "kernels/common/pointwise.cuh"
 #include "kernels/convolution/wgmma/slots.cuh"
 
@@ -8,14 +9,15 @@
 template <typename Of, int kCount, typename T>
 struct Stored {
   static constexpr int kAccess = CHANNELS_LAST ? Gcd(kCount, 16 / sizeof(T)) : 1;
-  static constexpr bool kArePairs = sizeof(T) == 2 && kAccess > 1;
-  using Word = typename Choose<kArePairs, uint32, T>::Type;
-  static constexpr int kWords = kArePairs ? kAccess / 2 : kAccess;
+  // Narrow elements stay in words, since taking them apart would wait for the load.
+  static constexpr int kPacked = sizeof(T) < 4 && kAccess * sizeof(T) >= 4 ? 4 / sizeof(T) : 1;
+  using Word = typename Choose<(kPacked > 1), uint32, T>::Type;
+  static constexpr int kWords = kAccess / kPacked;
 
   Pack<Word, kWords> packs[kCount / kAccess];
 
   void Load(const T* tensor, int offset, int channel) {
-    tensor += max(offset, 0) + channel * Of::kChannelStride;
+    tensor = tensor + channel * Of::kChannelStride + uint32(max(offset, 0));
     UNROLLED for (int i = 0; i < kCount; i += kAccess) {
       const T* from = tensor + i * Of::kChannelStride;
       packs[i / kAccess] = ::Load<kWords>(reinterpret_cast<const Word*>(from));
@@ -23,9 +25,12 @@ struct Stored {
   }
 
   void Widen(float* to) const {
-    UNROLLED for (int i = 0; i < kCount; i += 1 + kArePairs) {
-      const Word word = packs[i / kAccess][i % kAccess / (1 + kArePairs)];
-      if constexpr (kArePairs) {
+    UNROLLED for (int i = 0; i < kCount; i += kPacked) {
+      const Word word = packs[i / kAccess][i % kAccess / kPacked];
+      if constexpr (kPacked == 4) {
+        UNROLLED for (int byte = 0; byte < 4; ++byte)
+          to[i + byte] = word >> 8 * byte & 0xff;
+      } else if constexpr (kPacked == 2) {
         Unpair(T(), word, to[i], to[i + 1]);
       } else {
         to[i] = word;
@@ -34,16 +39,37 @@ struct Stored {
   }
 };
 
-template <typename Of, int kCount, typename T>
-void LoadChannels(const T* tensor, int offset, int channel, float* to) {
-  Stored<Of, kCount, T> stored;
-  stored.Load(tensor, offset, channel);
-  stored.Widen(to);
-}
+// A program's full-size operands, likewise.
+template <typename Of, int kCount, typename Program>
+struct StoredOperands {
+  // An operand uses the part that has its type, and the compiler drops the others.
+  template <typename... Types>
+  struct Any : Stored<Of, kCount, Types>... {
+    template <typename T>
+    Stored<Of, kCount, T>& As(const T*) {
+      return *this;
+    }
+  };
+  Any<float16, bfloat16, float32, float64, uint8> at[Program::kInputs];
+
+  void Load(const Program& program, int offset, int channel) {
+    program.ForOperands([&](auto port, const auto* tensor) {
+      if constexpr (decltype(port)::extent == kFull)
+        at[port.place].As(tensor).Load(tensor, offset, channel);
+    });
+  }
+
+  void Widen(const Program& program, Operands<Program, kCount>& to) {
+    program.ForOperands([&](auto port, const auto* tensor) {
+      if constexpr (decltype(port)::extent == kFull)
+        at[port.place].As(tensor).Widen(to.at[port.place]);
+    });
+  }
+};
 
 template <typename Of, typename T>
 void StorePair(T* tensor, int offset, int channel, const float* pair) {
-  tensor += offset + channel * Of::kChannelStride;
+  tensor = tensor + channel * Of::kChannelStride + uint32(offset);
   if constexpr (CHANNELS_LAST && sizeof(T) == 2) {
     *reinterpret_cast<uint32*>(tensor) = Pair(T(), pair[0], pair[1]);
   } else if constexpr (CHANNELS_LAST) {
@@ -53,17 +79,27 @@ void StorePair(T* tensor, int offset, int channel, const float* pair) {
   }
 }
 
-// Loads the operands of one extent. Those for each channel serve many positions, and the full-size
-// ones must be asked for early.
+// Loads the operands for each channel, or for each sample and channel. They serve many positions.
 template <Extent kExtent, typename Of, typename Program, int kCount>
-void LoadOperands(const Program& program, int offset, int channel, Operands<Program, kCount>& to) {
+void LoadOperands(const Program& program, int sample, int channel, Operands<Program, kCount>& to) {
   program.ForOperands([&](auto port, const auto* tensor) {
-    using Given = decltype(port);
-    if constexpr (Given::extent == kExtent && kExtent == kFull) {
-      LoadChannels<Of, kCount>(tensor, offset, channel, to.at[Given::place]);
-    } else if constexpr (Given::extent == kExtent) {
-      const int sample = kExtent == kSample ? uint32(max(offset, 0)) / Of::kSampleSize : 0;
-      LoadNumbers<kCount>(tensor + sample * Of::kChannels + channel, true, to.at[Given::place]);
+    if constexpr (decltype(port)::extent == kExtent) {
+      LoadNumbers<kCount>(tensor + sample * Of::kChannels + channel, true, to.at[port.place]);
     }
+  });
+}
+
+// Asks for kCount channels of one position, which will be loaded soon.
+template <typename Of, int kCount, typename T>
+void PrefetchChannels(const T* tensor, int offset, int channel) {
+  if (!CHANNELS_LAST || sizeof(T) == 1 || offset == kAbsent || channel >= Of::kChannels) return;
+  const int count = Of::kChannels % kCount ? min(kCount, Of::kChannels - channel) : kCount;
+  PrefetchToL2(tensor + offset + channel, count * sizeof(T));
+}
+
+template <typename Of, int kCount, typename Program>
+void PrefetchOperands(const Program& program, int offset, int channel) {
+  program.ForOperands([&](auto port, const auto* tensor) {
+    if (decltype(port)::extent == kFull) PrefetchChannels<Of, kCount>(tensor, offset, channel);
   });
 }

@@ -3,6 +3,9 @@
 
 #include "kernels/convolution/wgmma/gather.cuh"
 
+#ifndef EROOM
+#define EROOM 16
+#endif
 constexpr int kSegments = COLUMNS / kSegmentSlots;
 constexpr int kThreadSlots = kSegmentSlots / 4;  // Of a segment.
 // Each run of so many slots leaves its own part of the program's sums.
@@ -13,16 +16,11 @@ using Sums = float[COLUMNS / 2];
 constexpr int SumIndex(int slot, int channel) { return slot / 2 * 4 + channel * 2 + slot % 2; }
 
 // Asks for the epilogue's full-size operands while the products are being made.
-inline void PrefetchOperands(const Epilogue& epilogue, int first_slot, int phase, int channel) {
-  if (!CHANNELS_LAST || !Epilogue::kFullOperands) return;
+inline void PrefetchForEpilogue(const Epilogue& epilogue, int first_slot, int phase, int channel) {
+  if (!CHANNELS_LAST || !Epilogue::kFullOperands || !PF) return;
   for (int slot = threadIdx.x % 128; slot < COLUMNS; slot += 128) {
-    const int offset = ResultOffset<Results>(first_slot + slot, phase);
-    epilogue.ForOperands([&](auto port, const auto* tensor) {
-      if (decltype(port)::extent != kFull || offset == kAbsent) return;
-      UNROLLED for (int i = 0; i < kChunkChannels; i += 128 / sizeof(*tensor)) {
-        if (channel + i < Results::kChannels) PrefetchToL2(tensor + offset + channel + i);
-      }
-    });
+    PrefetchOperands<Results, kChunkChannels>(
+        epilogue, ResultOffset<Results>(first_slot + slot, phase), channel);
   }
 }
 
@@ -50,24 +48,29 @@ inline Moments<2> MomentsOf(const Sums& values, const int (&offsets)[kThreadSlot
 
 // Runs the epilogue in place on the first segment of `sums`, and stores the results.
 template <typename Totals>
-void FinishSegment(const Epilogue& epilogue, const Operands<Epilogue, 2>& common,
+void FinishSegment(const Epilogue& epilogue, Operands<Epilogue, 2> operands,
                    const SegmentOffsets<Results>& located, int channel, bool is_channel, Sums& sums,
                    Totals& totals, Element* result) {
   // So many positions' loads are in flight together.
-  constexpr int kBatch = Epilogue::kFullOperands > 2 ? 2 : Epilogue::kFullOperands > 1 ? 4 : 8;
+  constexpr int kWords = Epilogue::kFullOperands * (CHANNELS_LAST ? sizeof(Element) / 2 : 2);
+  constexpr int kRoom = COLUMNS > 192 ? 16 : EROOM;
+  constexpr int kBatch = !kWords                ? 8
+                         : 16 * kWords <= kRoom ? 16
+                         : 8 * kWords <= kRoom  ? 8
+                         : 4 * kWords <= kRoom  ? 4
+                                                : 2;
   int offsets[kThreadSlots];
   UNROLLED for (int first = 0; first < kThreadSlots; first += kBatch) {
-    Operands<Epilogue, 2> operands[kBatch];
+    StoredOperands<Results, 2, Epilogue> full[kBatch];
     UNROLLED for (int i = first; i < first + kBatch; ++i) {
       offsets[i] = located(i / 2, i % 2);
-      operands[i - first] = common;
-      LoadOperands<kFull, Results>(epilogue, offsets[i], channel, operands[i - first]);
+      full[i - first].Load(epilogue, offsets[i], channel);
     }
     UNROLLED for (int i = first; i < first + kBatch; ++i) {
       const bool exists = offsets[i] != kAbsent;
       const float values[2] = {sums[SumIndex(i, 0)], sums[SumIndex(i, 1)]};
-      LoadOperands<kSample, Results>(epilogue, offsets[i], channel, operands[i - first]);
-      const Outputs<Epilogue, 2> outputs(operands[i - first], values);
+      full[i - first].Widen(epilogue, operands);
+      const Outputs<Epilogue, 2> outputs(operands, values);
       UNROLLED for (int c = 0; c < 2; ++c) {
         sums[SumIndex(i, c)] = outputs.at[0][c];
         if constexpr (MOMENTS == 0) AddElement(totals, c, outputs, c, exists);
@@ -106,15 +109,17 @@ inline void Finish(const Epilogue& epilogue, int first_slot, int phase, int chan
                    Element* result, char* workspace) {
   const bool is_channel = Results::kChannels % kBlockChannels == 0 || channel < Results::kChannels;
   channel = is_channel ? channel : 0;
-  Operands<Epilogue, 2> common{};
-  LoadOperands<kChannel, Results>(epilogue, 0, channel, common);
+  Operands<Epilogue, 2> operands{};
+  LoadOperands<kChannel, Results>(epilogue, 0, channel, operands);
   EpilogueSums<2> totals{};
   // A long program is compiled for one segment, and the sums move down past it.
   constexpr int kUnroll = Epilogue::kIsBare && MOMENTS == 0 ? kSegments : 1;
 #pragma unroll kUnroll
   for (int segment = 0; segment < kSegments; ++segment) {
     const int slot = first_slot + segment * kSegmentSlots;
-    FinishSegment(epilogue, common, {slot, phase}, channel, is_channel, sums, totals, result);
+    const int sample = min(slot / kSampleSlots, BATCH - 1);
+    LoadOperands<kSample, Results>(epilogue, sample, channel, operands);
+    FinishSegment(epilogue, operands, {slot, phase}, channel, is_channel, sums, totals, result);
     if (kEpilogueSumBytes > 0 && (kSumsBySample || segment == kSegments - 1)) {
       WritePartials(totals, slot, phase, channel, is_channel, workspace);
     }

@@ -3,12 +3,12 @@
 
 #include "kernels/convolution/wgmma/gather.cuh"
 
-// A block takes eight result channels. An f32 filter is written as TF32, and as f16 with a scale
-// for each result channel.
+// A block takes eight result channels. An f32 filter is written as f16, with a scale for each
+// result channel, and by further blocks as TF32.
 KERNEL wgmma_pack(GATHER_PARAMETERS char* workspace) {
-  constexpr int kVectors = kLayout.chunks * 8, kWarps = kThreadsPerBlock / 32;
-  const int result_channel = blockIdx.x * 8 + threadIdx.x % 8;
-  const int block = result_channel / kBlockChannels, own = result_channel % kBlockChannels;
+  constexpr int kVectors = kLayout.chunks * 8, kWarps = kThreadsPerBlock / 32, kRows = kLayout.rows;
+  const int result_channel = blockIdx.x * 8 % kRows + threadIdx.x % 8;
+  const int block = result_channel / kChunkChannels, own = result_channel % kChunkChannels;
   // A thread's two rows of a product lie eight apart, and become neighbouring channels.
   const int row = own / 16 * 16 + own % 2 * 8 + own % 16 / 2;
 
@@ -29,32 +29,34 @@ KERNEL wgmma_pack(GATHER_PARAMETERS char* workspace) {
   const auto write = [&](int tap, int first, const float* values, auto convert) {
     constexpr int kCount = decltype(convert)::kCount;
     uint32 words[4];
-    convert(values, words);
+    convert(values, true, words);
     char* stage = workspace + FilterStage(kCount == ToTf32::kCount, block, first, tap);
     Store<4>(reinterpret_cast<uint32*>(stage + Swizzled(row * kRowBytes, first / kCount)), words);
   };
 
   Range range, unused;
   if constexpr (kIsF32) {
-    for_vectors([&](int tap, int first, const float* values) {
+    if (blockIdx.x >= kRows / 8) {
+      return for_vectors([&](int tap, int first, const float* values) {
+        write(tap, first, values, ToTf32()), write(tap, first + 4, values + 4, ToTf32());
+      });
+    }
+    for_vectors([&](int, int, const float* values) {
       UNROLLED for (int e = 0; e < 8; ++e)
         range.Add(values[e]);
-      write(tap, first, values, ToTf32()), write(tap, first + 4, values + 4, ToTf32());
     });
-    __shared__ uint32 bounds[2][kWarps][8];
+    __shared__ uint64 shared[kWarps][8];
+    const auto bounds = reinterpret_cast<Range(*)[8]>(shared);
     UNROLLED for (int step = 8; step < 32; step *= 2) {
       range.Add({__shfl_xor_sync(~0u, range.most, step), __shfl_xor_sync(~0u, range.least, step)});
     }
-    if (threadIdx.x % 32 < 8) {
-      bounds[0][threadIdx.x / 32][threadIdx.x % 8] = range.most;
-      bounds[1][threadIdx.x / 32][threadIdx.x % 8] = range.least;
-    }
+    if (threadIdx.x % 32 < 8) bounds[threadIdx.x / 32][threadIdx.x % 8] = range;
     __syncthreads();
     UNROLLED for (int warp = 0; warp < kWarps; ++warp)
-      range.Add({bounds[0][warp][threadIdx.x % 8], bounds[1][warp][threadIdx.x % 8]});
+      range.Add(bounds[warp][threadIdx.x % 8]);
     if (threadIdx.x < 8) reinterpret_cast<Range*>(workspace + kRangesStart)[result_channel] = range;
   }
-  const ToHalves to_halves{unused, PowerOfTwo(range.Exponent(0))};
+  const ToHalves<8> to_halves{unused, PowerOfTwo(range.Exponent(0))};
   for_vectors(
       [&](int tap, int first, const float* values) { write(tap, first, values, to_halves); });
 }

@@ -2,9 +2,6 @@
 #pragma once
 
 #include "kernels/convolution/partial_filters.cuh"
-
-constexpr bool kSumsBySample = false;
-
 #include "kernels/convolution/wgmma/producer.cuh"
 
 using Images = Tensor<CHANNELS, kSourcePlane>;
@@ -22,9 +19,9 @@ static_assert(kLayout.shared_bytes <= SHARED_BYTES);
 template <bool kIsTf32>
 struct Stage {
   static constexpr int kSlotCount = kIsTf32 ? kTf32Slots : TILE, kMatrices = kIsTf32 ? 2 : 1;
-  static constexpr int kHaloBytes = kIsTf32 ? kLayout.tf32_halo_bytes : kLayout.halo_bytes;
+  static constexpr int kHaloRows = kIsTf32 ? kLayout.tf32_halo_rows : kLayout.halo_rows;
 
-  static constexpr int Image(int matrix) { return matrix * kHaloBytes; }
+  static constexpr int Image(int matrix) { return matrix * kHaloRows * kRowBytes; }
   static constexpr int Output(int matrix) {
     return Image(CHANNEL_BLOCKS * kMatrices) + matrix * kSlotCount * kRowBytes;
   }
@@ -62,13 +59,17 @@ struct Unit {
 // A warpgroup's part of that.
 struct Share {
   int feature_block, h, w;  // Its first tap.
-  bool exists;
+  int runs;                 // Those that hold any of the filter.
 
   Share(const Unit& unit, int warpgroup) : feature_block(FEATURE_BLOCKS > 1 ? warpgroup : 0) {
     const int row_runs = (unit.group.Width() + kRowTaps - 1) / kRowTaps;
     const int run =
         FEATURE_BLOCKS > 1 ? unit.tap_block : unit.tap_block * kLayout.kWarpgroups + warpgroup;
     h = run / row_runs, w = run % row_runs * kRowTaps;
-    exists = h < unit.group.Height() && feature_block < FEATURE_BLOCKS;
+    const int feature = unit.feature + feature_block * kChunkChannels;
+    runs = min(RUNS, CHANNEL_BLOCKS > 1 ? (CHANNELS - unit.channel - 1) / kChunkChannels + 1
+                                        : unit.group.Width() - w);
+    if (h >= unit.group.Height() || feature_block >= FEATURE_BLOCKS || feature >= FEATURES)
+      runs = 0;
   }
 };

@@ -6,43 +6,66 @@
 // The two scales of a product together. The limits keep the rescaled sums within f32's range.
 constexpr int kLeastProductExponent = 0, kMostProductExponent = 68;
 
+#ifndef PSPARE
+#define PSPARE 52
+#endif
+constexpr int kLoadingRegisters = 128 - PSPARE;
+
+struct TileOffsets {
+  RowOffsets<kProducers, Stage<false>::kHaloRows> image;
+  RowOffsets<kProducers, TILE> output;
+};
+
 struct GradientProducer {
-  using Threads = Producer<kProducers, 72 - 8 * kOutputSums * FEATURE_BLOCKS>;
+  using OutputProducer = Producer<kProducers, FEATURE_BLOCKS, HalvesFor<OutputPrologue>>;
+  static constexpr int kCount = OutputProducer::kCount;
 
   Control& control;
+  TileOffsets* const offsets;  // Of this tile and the next, by turns.
   StageRing ring;
   const Unit& unit;
   const Prologue prologue;
   const OutputPrologue output_prologue;
   const Element* __restrict__ image, * __restrict__ output;
   const int thread = threadIdx.x - 32 * kConsumerWarps;
-  const Threads threads{thread};
-  PlainSums<kOutputSums, 8> sums[FEATURE_BLOCKS] = {};
-  int exponents[2] = {kFirstExponent, kFirstExponent}, turn = 0;
+  PlainSums<kOutputSums, kCount> sums = {};
+  int exponents[2] = {kFirstExponent, kFirstExponent}, turn = 0, side = 0;
 
-  template <typename Convert>
-  void Fill(int slot, Convert of_image, Convert of_output, bool is_summed) {
-    constexpr int kChannels = 8 * Convert::kCount;  // Of a matrix.
-    using Own = Stage<kChannels != kChunkChannels>;
-#pragma unroll 1
-    for (int i = 0; i < CHANNEL_BLOCKS * Own::kMatrices; ++i) {
-      threads.Fill<Images, Own::kSlotCount + kBorder>(
-          ring.Buffer() + Own::Image(i), image, prologue, unit.channel + i * kChannels,
-          [&](int row) { return unit.group.SourceOffset<Images>(slot + row); }, of_image, ring,
-          NoSums());
-    }
-    constexpr bool kHasSums = kOutputSums > 0 && kChannels == kChunkChannels;
-    constexpr int kUnroll = kHasSums ? FEATURE_BLOCKS : 1;
-#pragma unroll kUnroll
-    for (int i = 0; i < FEATURE_BLOCKS * Own::kMatrices; ++i) {
-      threads.Fill<Results, Own::kSlotCount>(
-          ring.Buffer() + Own::Output(i), output, output_prologue, unit.feature + i * kChannels,
-          [&](int row) { return ResultOffset<Results>(slot + row, 0); }, of_output, ring,
-          [&](const auto& outputs, bool exists) {
-            UNROLLED for (int e = 0; e < kHasSums * kOutputSums * 8; ++e)
-              sums[i].at[e / 8][e % 8] += exists & is_summed ? outputs.Term(e / 8, e % 8) : 0;
-          });
-    }
+  template <bool kIsTf32>
+  void Locate(int slot, TileOffsets& to) const {
+    to.image.Locate(
+        thread, [&](int row) { return unit.group.SourceOffset<Images>(slot + row); },
+        Stage<kIsTf32>::kHaloRows);
+    to.output.Locate(
+        thread, [&](int row) { return ResultOffset<Results>(slot + row, 0); },
+        Stage<kIsTf32>::kSlotCount);
+  }
+
+  // Also locates the tile at `next`. A barrier must follow.
+  template <typename OfImage, typename OfOutput>
+  void Fill(int slot, int next, OfImage of_image, OfOutput of_output, bool is_summed) {
+    constexpr bool kIsTf32 = sizeof(typename OfImage::Operand) == 4;
+    using Own = Stage<kIsTf32>;
+    TileOffsets& later = offsets[side ^ 1];
+    Producer<kProducers, CHANNEL_BLOCKS * Own::kMatrices, OfImage>(thread)
+        .template Fill<Images, Own::kHaloRows, kLoadingRegisters - kOutputSums * kCount>(
+            ring.Buffer(), image, prologue, unit.channel, slot, offsets[side].image.at, of_image,
+            [&] { Locate<kIsTf32>(next, later), ring.WaitUntilEmpty(); }, Nothing());
+    Producer<kProducers, FEATURE_BLOCKS * Own::kMatrices, OfOutput>(thread)
+        .template Fill<Results, Own::kSlotCount, kLoadingRegisters>(
+            ring.Buffer() + Own::Output(0), output, output_prologue, unit.feature, slot, offsets[side].output.at, of_output,
+            [&] {
+              if (kIsTf32) return;
+              later.image.Prefetch<Images, CHANNEL_BLOCKS * kChunkChannels>(thread, image, prologue,
+                                                                            unit.channel);
+              later.output.Prefetch<Results, FEATURE_BLOCKS * kChunkChannels>(
+                  thread, output, output_prologue, unit.feature);
+            },
+            [&](const auto& outputs, bool exists) {
+              UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
+                sums.at[e / kCount][e % kCount] +=
+                    exists & is_summed ? outputs.Term(e / kCount, e % kCount) : 0;
+            });
   }
 
   void Publish(int exponent, int slot) {
@@ -56,12 +79,12 @@ struct GradientProducer {
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       Range ranges[2];
-      Fill(slot, ToHalves{ranges[0], PowerOfTwo(exponents[0])},
-           ToHalves{ranges[1], PowerOfTwo(exponents[1])}, is_first);
-      if (!kIsF32) ranges[0].least = 0, ranges[1] = {};  // They need not be worked out.
+      Fill(slot, slot + unit.splits * TILE, HalvesFor<Prologue>{ranges[0], PowerOfTwo(exponents[0])},
+           HalvesFor<OutputPrologue>{ranges[1], PowerOfTwo(exponents[1])}, is_first);
+      if (!kIsF32) ranges[1] = {};  // It need not be worked out.
       control.exchange.Combine(ranges, thread / 32, turn);
       const auto fits = [&](int of_image, int of_output) {
-        if (!kIsF32) return ranges[0].IsFiniteAsElement();
+        if (!kIsF32) return ranges[0].HasFinitePairs();
         return ranges[0].Fits(of_image) && ranges[1].Fits(of_output) &&
                kLeastProductExponent <= of_image + of_output &&
                of_image + of_output <= kMostProductExponent;
@@ -69,7 +92,8 @@ struct GradientProducer {
       const bool is_done = fits(exponents[0], exponents[1]);
       if (is_done) Publish(exponents[0] + exponents[1], slot);
       if (!kIsF32) return is_done;
-      const int best[2] = {ranges[0].Exponent(exponents[0]), ranges[1].Exponent(exponents[1])};
+      const int best[2] = {ranges[0].NextExponent(exponents[0]),
+                           ranges[1].NextExponent(exponents[1])};
       if (!fits(best[0], best[1])) return is_done;
       exponents[0] = best[0], exponents[1] = best[1];
       if (is_done) return true;
@@ -80,17 +104,24 @@ struct GradientProducer {
   // for all of the block's.
   void ProduceTiles(int* deferred) {
     int count = 0;
+    Locate<false>(unit.split * TILE, offsets[side]);
+    SyncWarps<kProducers>();
 #pragma unroll 1
-    for (int tile = unit.split; tile < kTiles; tile += unit.splits) {
+    for (int tile = unit.split; tile < kTiles; tile += unit.splits, side ^= 1) {
       if (ProduceInHalves(tile * TILE)) continue;
       if (thread == 0) deferred[count] = tile * TILE;
       ++count;
     }
     SyncWarps<kProducers>();
+    const auto part = [&](int i) {
+      return deferred[min(i / kLayout.kTf32Parts, count - 1)] + i % kLayout.kTf32Parts * kTf32Slots;
+    };
+    if (count) Locate<true>(part(0), offsets[side]);
 #pragma unroll 1
-    for (int i = 0; i < count * kLayout.kTf32Parts; ++i) {
-      const int slot = deferred[i / kLayout.kTf32Parts] + i % kLayout.kTf32Parts * kTf32Slots;
-      Fill(slot, ToTf32(), ToTf32(), false);
+    for (int i = 0; i < count * kLayout.kTf32Parts; ++i, side ^= 1) {
+      SyncWarps<kProducers>();
+      const int slot = part(i);
+      Fill(slot, part(i + 1), ToTf32(), ToTf32(), false);
       Publish(kInTf32, slot);
     }
     ring.WaitUntilEmpty();
@@ -98,20 +129,21 @@ struct GradientProducer {
   }
 
   // Adds up the threads' sums of the output's prologue.
-  void WriteSums(float* shared, float* partials) {
-    UNROLLED for (int i = 0; i < FEATURE_BLOCKS * kOutputSums; ++i) {
-      const int block = i % FEATURE_BLOCKS, sum = i / FEATURE_BLOCKS;
-      const int feature = unit.feature + block * kChunkChannels + thread;
+  void WriteSums(float* partials) {
+    float* const shared = reinterpret_cast<float*>(offsets);
+    UNROLLED for (int sum = 0; sum < kOutputSums; ++sum) {
       SyncWarps<kProducers>();
-      UNROLLED for (int e = 0; e < 8; ++e)
-        shared[thread * 8 + e] = sums[block].at[sum][e];
+      UNROLLED for (int e = 0; e < kCount; ++e)
+        shared[thread * kCount + e] = sums.at[sum][e];
       SyncWarps<kProducers>();
-      if (thread >= kChunkChannels || feature >= FEATURES) continue;
-      float total = 0;
-      for (int row = 0; row < Threads::kRowsATurn; ++row) {
-        total += shared[Threads::Thread(thread / 8, row) * 8 + thread % 8];
+      const int count = min(FEATURE_BLOCKS * kChunkChannels, FEATURES - unit.feature);
+      for (int own = thread; own < count; own += kProducers) {
+        float total = 0;
+        for (int group = 0; group < OutputProducer::kGroups; ++group) {
+          total += shared[OutputProducer::Thread(own / kCount, group) * kCount + own % kCount];
+        }
+        partials[sum * FEATURES + unit.feature + own] = total;
       }
-      partials[sum * FEATURES + feature] = total;
     }
   }
 };

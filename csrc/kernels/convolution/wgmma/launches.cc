@@ -40,14 +40,20 @@ struct Wgmma : Convolution {
             i > 0 && shares[i]};
   }
 
-  SlotLayout Slots(bool sums_by_sample) const {
+  // Where each sample has its own operands or sums, no thread's neighbouring slots may be of two.
+  SlotLayout Slots(Constants& constants, const Attributes& attributes, bool sums_by_sample) const {
+    const auto by_sample = [&](const std::string& name) {
+      return attributes.Has(name) && Pointwise::Decode(attributes.List(name)).operands_of(Extent::kSample);
+    };
+    const int64_t sample_step = sums_by_sample || by_sample("EPILOGUE") ? kSegmentSlots : by_sample("PROLOGUE") || by_sample("OUTPUT_PROLOGUE") ? kAtomRows : 1;
+    constants.Define("SAMPLE_STEP", sample_step);
     const TapAxis height = Axis(1), width = Axis(2);
     const int64_t columns =
         CeilDiv(width.members, strip) * (std::min<int64_t>(strip, width.members) + width.Border(0));
     const int64_t plane = Product({height.members + height.Border(0), columns});
     Require(Product({batch, Product({Axis(0).members, plane}) + kSegmentSlots}) <= kMostIndexed,
             "wgmma takes under 2^30 slots");
-    return {Axis(0), height, width, batch, strip, pads_with_zeros, sums_by_sample};
+    return {Axis(0), height, width, batch, strip, pads_with_zeros, sample_step};
   }
 
   const Integers shares;
@@ -61,20 +67,20 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
   const Wgmma of(constants, attributes);
   const GatherPrograms programs(of, constants);
   const bool by_sample = programs.sums.bytes && programs.sums.are_by_sample;
-  const SlotLayout slots = of.Slots(by_sample);
+  const SlotLayout slots = of.Slots(constants, attributes, by_sample);
   const int64_t columns = constants.Number("COLUMNS", kSegmentSlots, 256);
   Require(columns % kSegmentSlots == 0, "COLUMNS must be a multiple of 64");
   const int64_t sources = of.widths[of.backward ? 2 : 1], results = of.widths[of.backward ? 1 : 2];
   Require(sources * Product(of.window) <= kMostSummedProducts, "a sum has too many products");
   const WgmmaLayout layout(slots, of.x.element_bytes == 4, Product(of.window), sources, results,
                            constants.Number("BLOCKS", 1, 2), columns, of.stages,
-                           constants.Number("FILTER_STAGES", 2, 12));
+                           constants.Number("FILTER_STAGES", 2, 18));
   Require(layout.shared_bytes <= kMostWgmmaSharedBytes, "the halo is too large for shared memory");
   const int64_t items = Product({layout.tiles, layout.blocks});
   Require(items <= kMostIndexed, "there are too many tiles");
   const int64_t blocks = BoundedList(attributes, "scalars", 1, 1, kMostBlocks)[0];
   const Launch launch{programs.signature,
-                      {{"wgmma_pack", layout.rows / 8},
+                      {{"wgmma_pack", layout.rows / 8 * (of.x.element_bytes / 2)},
                        {"wgmma", std::min(blocks, items), {}, layout.shared_bytes}},
                       layout.sums,
                       kWgmmaThreads};
@@ -88,13 +94,16 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t channel_blocks = constants.Number("CHANNEL_BLOCKS", 1, 3);
   Require(tile % 64 == 0, "TILE must be a multiple of 64");
   Require(channel_blocks == 1 || channel_blocks == runs, "CHANNEL_BLOCKS must be 1 or RUNS");
-  const WgmmaGradientLayout layout(of.Slots(false), of.Axis(0), of.Axis(1), of.Axis(2),
-                                   of.widths[1], of.widths[2], tile, runs, channel_blocks,
-                                   constants.Number("FEATURE_BLOCKS", 1, 3), of.stages);
+  const WgmmaGradientLayout layout(of.Slots(constants, attributes, false), of.Axis(0),
+                                   of.Axis(1), of.Axis(2), of.widths[1], of.widths[2], tile, runs,
+                                   channel_blocks, constants.Number("FEATURE_BLOCKS", 1, 3),
+                                   of.stages);
   Require(layout.shared_bytes <= kMostWgmmaSharedBytes,
           "the tiles are too large for shared memory");
   Launch launch = of.SplitSum(attributes, {"wgmma_gradient", layout.units, {}, layout.shared_bytes},
                               WithChannelSums(of, constants), kWgmmaThreads);
+  launch.stages[1].function = "wgmma_add";
+  launch.stages[1].blocks = CeilDiv(launch.stages[1].blocks, 4);
   const int64_t splits = launch.stages[0].scalars[0], tiles = CeilDiv(layout.tiles, splits);
   Require(tiles * tile <= kMostSummedProducts, "a block has too many slots to sum");
   // Each block lists the tiles that it defers.

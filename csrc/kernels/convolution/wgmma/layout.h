@@ -13,6 +13,7 @@ constexpr int kChunkChannels = 64;             // In 16 bits. It is also the row
 constexpr int kSegmentSlots = 64;              // The epilogue takes so many at a time.
 constexpr int kControlBytes = 1024;  // For the barriers, and what the warps tell each other.
 constexpr int kWgmmaThreads = 512;
+constexpr int kFilterStageBytes = kChunkChannels * kRowBytes;
 
 // The taps that read the same positions, each at its own shift, are a group and share a halo. With
 // a stride, only every `ratio`th tap does. Unless the axis `shares`, each tap is a group.
@@ -69,19 +70,15 @@ struct TapAxis {
 // Slots lie by sample, depth, strip, height and width. Strips of the width keep a halo short.
 struct SlotLayout {
   constexpr SlotLayout(TapAxis depth, TapAxis height, TapAxis width, int64 batch, int64 strip,
-                       bool pads_with_zeros, bool sums_by_sample)
+                       bool pads_with_zeros, int64 sample_step)
       : strips(CeilDiv(width.members, strip)),
         columns(strips > 1 ? strip + width.Border(0) : width.Pitch(pads_with_zeros)),
         rows(height.Pitch(pads_with_zeros)),
-        // No segment may hold two samples, if each has its own sums.
-        sample(
-            RoundUp(depth.members * strips * rows * columns, sums_by_sample ? kSegmentSlots : 1)),
+        sample(RoundUp(depth.members * strips * rows * columns, sample_step)),
         total(batch * sample),
         border(height.Border(0) * columns + width.Border(0)) {}
 
-  constexpr int64 HaloBytes(int64 slots) const {
-    return RoundUp(slots + border, kAtomRows) * kRowBytes;
-  }
+  constexpr int64 HaloRows(int64 slots) const { return RoundUp(slots + border, kAtomRows); }
 
   int64 strips, columns, rows, sample, total, border;
 };
@@ -97,16 +94,18 @@ struct WgmmaLayout {
         blocks(CeilDiv(result_channels, channel_blocks * kChunkChannels)),
         rows(blocks * channel_blocks * kChunkChannels),
         chunks(CeilDiv(source_channels, kChunkChannels)),
-        stage_bytes(slots.HaloBytes(tile)),
-        filter_stage_bytes(channel_blocks * kChunkChannels * kRowBytes),
-        shared_bytes(kControlBytes + stages * stage_bytes + filter_stages * filter_stage_bytes),
+        halo_rows(slots.HaloRows(tile)),
+        stage_bytes(halo_rows * kRowBytes),
+        offsets(kControlBytes + stages * stage_bytes + filter_stages * kFilterStageBytes),
+        shared_bytes(offsets + 2 * 4 * halo_rows),
         tf32_filter(rows * chunks * taps * kRowBytes),
         ranges(tf32_filter * (is_f32 ? 3 : 1)),
         sums(ranges + 8 * rows) {}
 
   int64 tile, tiles;   // Its slots, and how many there are.
   int64 blocks, rows;  // Of result channels. The rows include those that fill up the last block.
-  int64 chunks, stage_bytes, filter_stage_bytes, shared_bytes;
+  int64 chunks, halo_rows, stage_bytes;
+  int64 offsets, shared_bytes;  // Shared memory ends with the offsets of two halos' rows.
   // Where these start in the workspace, after the 16-bit filter.
   int64 tf32_filter, ranges, sums;
 };
@@ -130,16 +129,16 @@ struct WgmmaGradientLayout {
         feature_units(CeilDiv(features, feature_blocks * kChunkChannels)),
         units(channel_units * feature_units * tap_blocks * depth.groups * height.groups *
               width.groups),
-        // The taps that fill up a last run are summed, and dropped.
-        excess((RoundUp(width.Taps(0), row_taps) - width.Taps(0)) * width.reach),
-        halo_bytes(slots.HaloBytes(tile + excess)),
-        tf32_halo_bytes(slots.HaloBytes(tile / kTf32Parts + excess)),
-        stage_bytes(Greater(channel_blocks * halo_bytes + feature_blocks * tile * kRowBytes,
-                            2 * (channel_blocks * tf32_halo_bytes +
-                                 feature_blocks * tile / kTf32Parts * kRowBytes))),
-        // The producers add up a program's sums at the end.
-        shared_bytes(kControlBytes + stages * stage_bytes + kProducers * 32) {}
+        halo_rows(slots.HaloRows(tile)),
+        tf32_halo_rows(slots.HaloRows(tile / kTf32Parts)),
+        stage_bytes(kRowBytes * Greater(channel_blocks * halo_rows + feature_blocks * tile,
+                                        2 * (channel_blocks * tf32_halo_rows +
+                                             feature_blocks * tile / kTf32Parts))),
+        offsets(kControlBytes + stages * stage_bytes),
+        shared_bytes(offsets + Greater(2 * 4 * (halo_rows + tile), kProducers * 32)) {}
 
   int64 tiles, row_taps, tap_blocks, channel_units, feature_units, units;
-  int64 excess, halo_bytes, tf32_halo_bytes, stage_bytes, shared_bytes;
+  int64 halo_rows, tf32_halo_rows, stage_bytes;
+  // Shared memory ends with the offsets of two tiles' rows. Last, a program's sums are added there.
+  int64 offsets, shared_bytes;
 };

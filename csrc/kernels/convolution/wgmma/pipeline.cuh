@@ -43,6 +43,9 @@ struct Ring {
   void Advance() {
     if (++stage == kStages) stage = 0, parity ^= 1;
   }
+  void Skip(uint32 count) {
+    parity ^= (stage + count) / kStages % 2, stage = (stage + count) % kStages;
+  }
   void Publish() {
     FenceAsyncProxy();
     ArriveAsWarp(Full());
@@ -63,15 +66,10 @@ inline uint64 Descriptor(uint32 address, uint32 pitch = 16) {
 
 // A warpgroup's sums[64, kBlocks * 64] += a * b, over one step of 32 bytes of the summed axis.
 template <typename Operand, bool kTransposed, int kBlocks>
-void MultiplyBlocks(uint64 a, uint64 b, uint32 block_pitch, float (&sums)[kBlocks * 32]) {
-  UNROLLED for (int i = 0; i < kBlocks; i += 2) {
-    const uint64 own = b + i * block_pitch / 16;
-    if (i + 1 < kBlocks) {
-      Wgmma<128, kTransposed>(Operand(), a, own, sums + 32 * i);
-    } else {
-      Wgmma<64, kTransposed>(Operand(), a, own, sums + 32 * i);
-    }
-  }
+void MultiplyBlocks(uint64 a, uint64 b, uint32 block_pitch, float* sums) {
+  constexpr int kAtOnce = kBlocks > 3 ? 2 : kBlocks;
+  UNROLLED for (int i = 0; i < kBlocks; i += kAtOnce)
+    Wgmma<64 * kAtOnce, kTransposed>(Operand(), a, b + i * block_pitch / 16, sums + 32 * i);
 }
 
 template <int kCount>

@@ -17,34 +17,44 @@ constexpr int kInTf32 = 1000;
 
 inline float PowerOfTwo(int exponent) { return __uint_as_float(uint32(127 + exponent) << 23); }
 
-// The magnitudes of some values. Each is kept as its bits without the sign, shifted left by one.
+// The magnitudes of some values, each as its bits less one. A zero then counts towards neither end.
 struct Range {
-  uint32 most = 0;
-  uint32 least = ~0u;  // Less one, so that a zero wraps round and does not count.
+  int most = -1;
+  uint32 least = ~0u;
 
-  void Add(float value) {
-    const uint32 bits = 2 * __float_as_uint(value);
-    most = max(most, bits), least = min(least, bits - 1);
+  // With a weight of 0, only an infinity or NaN counts.
+  void Add(float value, float weight = 1) {
+    const int below = JustBelow(value, weight);
+    Add({below, uint32(below)});
   }
   void Add(const Range& other) { most = max(most, other.most), least = min(least, other.least); }
 
   // Infinities and NaN never fit.
   bool Fits(int exponent) const {
-    constexpr int64 kLargest = 2 * 0x477fe000ll, kSmallest = 2 * 0x38800000ll;  // 65504 and 2^-14.
-    const int64 shift = int64(exponent) * (1 << 24);
-    return most == 0 || (most + shift <= kLargest && least + shift >= kSmallest - 1);
+    constexpr int kLargest = 0x477fe000, kSmallest = 0x38800000;  // 65504 and 2^-14.
+    const int shift = exponent * (1 << 23);
+    return most < 0 || (most < kLargest - shift && int(least) >= kSmallest - 1 - shift);
+  }
+
+  // Each change rescales the sums, so one that is nearly the best is kept.
+  int NextExponent(int current) const {
+    const int best = Exponent(current);
+    return Fits(current) && uint32(best - current + 1) <= 3 ? current : best;
   }
 
   // The next tile will be tried with it too, so a third of any room to spare is left at the top.
   int Exponent(int if_empty) const {
-    const int highest = 127 + 14 - int(most >> 24), lowest = 127 - 14 - int(least >> 24);
+    const int highest = 127 + 14 - int((most + 1u) >> 23), lowest = 127 - 14 - int((least + 1) >> 23);
     const int best = highest - max(highest - lowest, 0) / 3;
-    return most ? min(max(best, kLeastExponent), kMostExponent) : if_empty;
+    return most >= 0 ? min(max(best, kLeastExponent), kMostExponent) : if_empty;
   }
 
-  bool IsFiniteAsElement() const {
-    return Number(Element(__uint_as_float(most / 2))) <= __uint_as_float(0x7f7fffff);
+  // In place of all that, for a pair of 16-bit elements: `least` stays as it is while they are finite.
+  void AddPair(uint32 word) {
+    const uint32 infinities = Pair(Half(), Lowest(), Lowest()) & 0x7fff7fff;
+    least &= ~(((word & infinities) + (0x80008000 - infinities)) & 0x80008000);
   }
+  bool HasFinitePairs() const { return least == ~0u; }
 };
 
 // Gives each of kWarps warps the ranges of them all.
@@ -55,7 +65,7 @@ struct RangeExchange {
   void Combine(Range (&ranges)[kCount], int warp, int& turn) {
     turn ^= 1;
     UNROLLED for (int i = 0; i < kCount; ++i) {
-      const Range of_warp{MaxInWarp(ranges[i].most), ~MaxInWarp(~ranges[i].least)};
+      const Range of_warp{int(MaxInWarp(max(ranges[i].most, -1) + 1u) - 1), ~MaxInWarp(~ranges[i].least)};
       if (threadIdx.x % 32 == 0) offers[turn][warp][i] = of_warp;
     }
     SyncWarps<32 * kWarps>();

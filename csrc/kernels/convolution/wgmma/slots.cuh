@@ -1,5 +1,4 @@
-// Which positions of the tensors a slot stands for. layout.h has the terms. The file that includes
-// this defines kSumsBySample first.
+// Which positions of the tensors a slot stands for. layout.h has the terms.
 #pragma once
 
 #include "kernels/convolution/padding.cuh"
@@ -13,9 +12,8 @@ constexpr TapAxis AxisOf(int axis) {
 }
 
 constexpr SlotLayout kSlots(AxisOf(0), AxisOf(1), AxisOf(2), BATCH, STRIP, PADDING_MODE == 0,
-                            kSumsBySample);
+                            SAMPLE_STEP);
 constexpr int kColumns = kSlots.columns, kSampleSlots = kSlots.sample, kAllSlots = kSlots.total;
-constexpr int kBorder = kSlots.border;
 constexpr int kTaps = Pick(0, WINDOW) * Pick(1, WINDOW) * Pick(2, WINDOW);
 constexpr int kTapGroups = AxisOf(0).groups * AxisOf(1).groups * AxisOf(2).groups;
 constexpr int kPhases = AxisOf(0).phases * AxisOf(1).phases * AxisOf(2).phases;
@@ -47,7 +45,7 @@ struct Slot {
     at[1] = Take(rest, kRows);
     at[2] = Take(rest, kStrips) * STRIP + column;
     at[0] = rest, sample = slot;
-    exists = (sample < BATCH) & (!kSumsBySample || rest < kDepth);
+    exists = (sample < BATCH) & (SAMPLE_STEP == 1 || rest < kDepth);
     is_border = kStrips > 1 && column >= STRIP;
   }
 };
@@ -85,6 +83,16 @@ struct TapGroup {
   int Tap(int h, int w) const {
     const int row = groups[0] * Pick(1, WINDOW) + AxisOf(1).Tap(groups[1], h);
     return row * Pick(2, WINDOW) + AxisOf(2).Tap(groups[2], w);
+  }
+  // If a loop around its products might be skipped, ptxas waits for each before it starts the next.
+  template <typename Visit>
+  void ForTaps(Visit visit) const {
+    int h = 0, w = 0;
+#pragma unroll 1
+    do {
+      visit(h, w);
+      if (++w == Width()) w = 0, ++h;
+    } while (h < Height());
   }
   static int Shift(int h, int w) { return h * AxisOf(1).reach * kColumns + w * AxisOf(2).reach; }
 

@@ -2,7 +2,8 @@
 //
 // Result channels are a product's rows, and slots its columns. Seven warps bring in a tile's halo,
 // one chunk of channels at a time, through the prologue. One thread has the copy engine bring the
-// filter, one tap at a time. Two warpgroups multiply, and then run the epilogue.
+// filter, one tap at a time. Two warpgroups take turns to multiply a halo, so that each runs its
+// epilogue while the other multiplies.
 //
 // An f32 chunk is multiplied as f16 if its range fits. From the first that does not, the rest of
 // the tile is multiplied as TF32.
@@ -10,13 +11,23 @@
 #include "kernels/convolution/wgmma/filter.cuh"
 
 constexpr int kConsumerWarps = 8, kProducerWarps = 7;
+#ifndef PSPARE
+#define PSPARE 36
+#endif
+#ifndef CREGS
+#define CREGS (COLUMNS > 192 ? 168 : COLUMNS > 128 ? 152 : 128)
+#endif
+constexpr int kProducers = 32 * kProducerWarps, kHaloRows = kLayout.halo_rows;
+constexpr int kConsumerRegisters = CREGS, kProducerRegisters = 256 - kConsumerRegisters;
 constexpr int kTileSlots = kLayout.tile, kBlocks = kLayout.blocks, kItems = kLayout.tiles * kBlocks;
 
 struct Control {
   Barriers<STAGES> halos;
   Barriers<FILTER_STAGES> filters;
+  Barriers<1> turns;  // "Full" is the second warpgroup's turn, and "empty" the first's.
   RangeExchange<kProducerWarps, 1> exchange;
-  int exponents[STAGES];  // By which each halo is scaled, or kInTf32.
+  int64 filter_stages[FILTER_STAGES];  // What each holds.
+  int exponents[STAGES];               // By which each halo is scaled, or kInTf32.
 };
 static_assert(sizeof(Control) <= kControlBytes);
 
@@ -54,48 +65,87 @@ void ForItems(Visit visit) {
   }
 }
 
+// The tap groups of the block's items, in their order, for those who must look ahead.
+struct Cursor {
+  int item = blockIdx.x, phase = 0, group = -1;
+
+  Cursor Next() const {
+    Cursor next = *this;
+    do {
+      if (++next.group == kTapGroups) {
+        next.group = 0;
+        if (++next.phase == kPhases) next.phase = 0, next.item += gridDim.x;
+      }
+    } while (kPhases > 1 && TapGroup(next.group).phase != next.phase);
+    return next;
+  }
+};
+
 inline void ProduceHalos(Control& control, HaloRing ring, const Prologue& prologue,
                          const Element* __restrict__ source, const Range* filter_ranges) {
+  using Offsets = RowOffsets<kProducers, kHaloRows>;
   const int thread = threadIdx.x - 32 * kConsumerWarps;
-  const Producer<32 * kProducerWarps, 48> producer(thread);
-  int next_exponent = kFirstExponent, turn = 0;
-  ForItems([&](const Item& item) {
-    bool is_filter_unfit = false;
-    if (kIsF32 && thread < kBlockChannels) {
-      const Range range = filter_ranges[item.block * kBlockChannels + thread];
-      is_filter_unfit = !range.Fits(range.Exponent(0));
-    }
-    int exponent = next_exponent;
-    item.ForHalos([&](const TapGroup& group, int channel) {
+  constexpr int kOffsetsStart = kLayout.offsets;
+  Offsets* const offsets = reinterpret_cast<Offsets*>(SwizzledSharedMemory() + kOffsetsStart);
+  const auto locate = [&](const Cursor& at, Offsets& to) {
+    const TapGroup group(at.group);
+    to.Locate(thread, [&](int row) {
+      return group.SourceOffset<Sources>(at.item / kBlocks * kTileSlots + row);
+    });
+  };
+  int exponent = kFirstExponent, next_exponent = kFirstExponent, turn = 0, side = 0;
+  Cursor at = Cursor().Next();
+  locate(at, offsets[0]);
+#pragma unroll 1
+  for (; at.item < kItems; side ^= 1) {
+    const Cursor next = at.Next();
+    Range of_filter;
+    if (kIsF32 && thread < kBlockChannels)
+      of_filter = filter_ranges[at.item % kBlocks * kBlockChannels + thread];
+    SyncWarps<kProducers>();
+#pragma unroll 1
+    for (int channel = 0; channel < Sources::kChannels;) {
+      const auto meanwhile = [&] {
+        const bool is_last = channel + kChunkChannels >= Sources::kChannels;
+        if (is_last) locate(next, offsets[side ^ 1]);
+        offsets[side ^ is_last].Prefetch<Sources, kChunkChannels>(
+            thread, source, prologue, is_last ? 0 : channel + kChunkChannels);
+        ring.WaitUntilEmpty();
+      };
       const auto fill = [&](auto convert) {
-        producer.Fill<Sources, kTileSlots + kBorder>(
-            ring.Buffer(), source, prologue, channel,
-            [&](int row) { return group.SourceOffset<Sources>(item.first_slot + row); }, convert,
-            ring, NoSums());
+        Producer<kProducers, 1, decltype(convert)>(thread)
+            .template Fill<Sources, kHaloRows, kProducerRegisters - PSPARE>(
+                ring.Buffer(), source, prologue, channel, at.item / kBlocks * kTileSlots, offsets[side].at, convert, meanwhile,
+                Nothing());
       };
       // The range is known only afterwards, so a wrong guess at the scale costs a second fill.
 #pragma unroll 1
       while (exponent != kInTf32) {
         Range range[1];
-        fill(ToHalves{range[0], PowerOfTwo(exponent)});
+        fill(HalvesFor<Prologue>{range[0], PowerOfTwo(exponent)});
         if (!kIsF32) break;
-        if (is_filter_unfit) range[0].most = ~0u;
+        if (!of_filter.Fits(of_filter.Exponent(0))) range[0].Add(Lowest());
         control.exchange.Combine(range, thread / 32, turn);
-        const int best = range[0].Exponent(next_exponent);
+        const int best = range[0].NextExponent(next_exponent);
         if (range[0].Fits(best)) next_exponent = best;
         if (range[0].Fits(exponent)) break;
         exponent = range[0].Fits(best) ? best : kInTf32;
       }
-      if (kIsF32 && exponent == kInTf32) fill(ToTf32());
-      if (kIsF32 && thread == 0) control.exponents[ring.stage] = exponent;
+      if constexpr (kIsF32) {
+        if (exponent == kInTf32) fill(ToTf32());
+        if (thread == 0) control.exponents[ring.stage] = exponent;
+      }
       ring.Publish();
-      return kIsF32 && exponent == kInTf32;
-    });
-  });
+      channel += kIsF32 && exponent == kInTf32 ? kChunkChannels / 2 : kChunkChannels;
+    }
+    if (next.item != at.item || next.phase != at.phase) exponent = next_exponent;
+    at = next;
+  }
 }
 
-inline void CopyFilters(const Control& control, HaloRing halos, FilterRing ring,
-                        const char* workspace) {
+// Each warpgroup has its own stages. One that already holds what is wanted needs no copy.
+inline void CopyFilters(Control& control, HaloRing halos, FilterRing ring, const char* workspace) {
+  for (int64& held : control.filter_stages) held = -1;
   ForItems([&](const Item& item) {
     item.ForHalos([&](const TapGroup& group, int channel) {
       // The halo cannot be replaced before this thread has copied its taps.
@@ -103,27 +153,34 @@ inline void CopyFilters(const Control& control, HaloRing halos, FilterRing ring,
       const bool is_tf32 = kIsF32 && control.exponents[halos.stage] == kInTf32;
       halos.Advance();
 #pragma unroll 1
-      for (int i = 0; i < group.Height() * group.Width(); ++i, ring.Advance()) {
-        const int tap = group.Tap(i / group.Width(), i % group.Width());
-        ring.WaitUntilEmpty();
-        BulkCopy(ring.Buffer(), workspace + FilterStage(is_tf32, item.block, channel, tap),
-                 kFilterStageBytes, ring.Full());
+      for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
+        const int64 first =
+            FilterStage(is_tf32, item.block * BLOCKS + warpgroup % BLOCKS, channel, 0);
+        group.ForTaps([&](int h, int w) {
+          const int64 wanted = first + group.Tap(h, w) * kFilterStageBytes;
+          const bool is_held = BLOCKS == 1 && control.filter_stages[ring.stage] == wanted;
+          if (BLOCKS == 1) control.filter_stages[ring.stage] = wanted;
+          ring.WaitUntilEmpty();
+          if (is_held) {
+            Arrive(ring.Full());
+          } else {
+            BulkCopy(ring.Buffer(), workspace + wanted, kFilterStageBytes, ring.Full());
+          }
+          ring.Advance();
+        });
       }
       return is_tf32;
     });
   });
 }
 
-// `halo` is the warpgroup's first slot, and `rows` the offset of its rows in a stage of the filter.
+// `halo` is the warpgroup's first slot. It arrives at `turn` once all its products are under way.
 template <typename Operand, int kSteps>
-void AddTaps(const TapGroup& group, uint32 halo, int rows, FilterRing& filters, Sums& sums) {
+void AddTaps(const TapGroup& group, uint32 halo, uint32 turn, FilterRing& filters, Sums& sums) {
   uint32 previous = 0;
-  int h = 0, w = 0;
   PinRegisters(sums);
-  // If a loop around them might be skipped, ptxas waits for each product before it starts the next.
-#pragma unroll 1
-  do {
-    const uint64 a = Descriptor(filters.Buffer() + rows);
+  group.ForTaps([&](int h, int w) {
+    const uint64 a = Descriptor(filters.Buffer());
     const uint64 b = Descriptor(halo + TapGroup::Shift(h, w) * kRowBytes);
     filters.WaitUntilFull();
     FenceWgmma();
@@ -136,8 +193,8 @@ void AddTaps(const TapGroup& group, uint32 halo, int rows, FilterRing& filters, 
     if (h || w) ArriveAsWarp(previous);
     previous = filters.Empty();
     filters.Advance();
-    if (++w == group.Width()) w = 0, ++h;
-  } while (h < group.Height());
+  });
+  ArriveAsWarp(turn);
   WaitForWgmma<0>();
   PinRegisters(sums);
   ArriveAsWarp(previous);
@@ -145,28 +202,30 @@ void AddTaps(const TapGroup& group, uint32 halo, int rows, FilterRing& filters, 
 
 // A last chunk takes only the steps that hold channels.
 template <typename Operand>
-void AddHalo(const TapGroup& group, int channel, uint32 halo, int rows, FilterRing& filters,
+void AddHalo(const TapGroup& group, int channel, uint32 halo, uint32 turn, FilterRing& filters,
              Sums& sums) {
   constexpr int kStepChannels = 32 / sizeof(Operand);
   constexpr int kRest = Sources::kChannels % (4 * kStepChannels),
                 kLastSteps = CeilDiv(kRest, kStepChannels);
   if (kLastSteps % 4 && channel + kRest == Sources::kChannels) {
-    AddTaps<Operand, kLastSteps>(group, halo, rows, filters, sums);
+    AddTaps<Operand, kLastSteps>(group, halo, turn, filters, sums);
   } else {
-    AddTaps<Operand, 4>(group, halo, rows, filters, sums);
+    AddTaps<Operand, 4>(group, halo, turn, filters, sums);
   }
 }
 
 inline void Consume(const Control& control, HaloRing halos, FilterRing filters, int warp,
                     const Epilogue& epilogue, Element* result, char* workspace) {
-  const int own_slots = BLOCKS == 1 ? warp / 4 * COLUMNS : 0;
-  const int own_rows = BLOCKS == 1 ? 0 : warp / 4 * kChunkChannels;
+  const bool is_second = warp >= 4;
+  const int own_slots = BLOCKS == 1 ? is_second * COLUMNS : 0;
+  const int own_rows = BLOCKS == 1 ? 0 : is_second * kChunkChannels;
+  Ring<1, 0> turns(0, control.turns);
   int held = kInTf32;  // The exponent of the halos that are in the sums.
   ForItems([&](const Item& item) {
     const int first_slot = item.first_slot + own_slots;
     const int first_channel = item.block * kBlockChannels + own_rows;
     const int channel = first_channel + warp % 4 * 16 + threadIdx.x % 32 / 4 * 2;
-    PrefetchOperands(epilogue, first_slot, item.phase, first_channel);
+    PrefetchForEpilogue(epilogue, first_slot, item.phase, first_channel);
     int of_filter[2] = {};
     UNROLLED for (int c = 0; c < 2 && kIsF32; ++c)
       of_filter[c] =
@@ -189,11 +248,16 @@ inline void Consume(const Control& control, HaloRing halos, FilterRing filters, 
       if (exponent != held) rescale(exponent), held = exponent;
       const bool is_tf32 = kIsF32 && exponent == kInTf32;
       const uint32 halo = halos.Buffer() + own_slots * kRowBytes;
+      const uint32 turn = is_second ? turns.Empty() : turns.Full();
+      filters.Skip(is_second ? group.Height() * group.Width() : 0);
+      WaitForPhase(is_second ? turns.Full() : turns.Empty(), turns.parity ^ !is_second);
+      turns.Advance();
       if (is_tf32) {
-        AddHalo<float>(group, source_channel, halo, own_rows * kRowBytes, filters, sums);
+        AddHalo<float>(group, source_channel, halo, turn, filters, sums);
       } else {
-        AddHalo<Half>(group, source_channel, halo, own_rows * kRowBytes, filters, sums);
+        AddHalo<Half>(group, source_channel, halo, turn, filters, sums);
       }
+      filters.Skip(is_second ? 0 : group.Height() * group.Width());
       ArriveAsWarp(halos.Empty());
       halos.Advance();
       return is_tf32;
@@ -210,17 +274,18 @@ RESIDENT_KERNEL(1) wgmma(GATHER_PARAMETERS char* workspace) {
   const HaloRing halos(buffers + FILTER_STAGES * kFilterStageBytes, control.halos);
   if (threadIdx.x == 0) {
     control.halos.Init(kProducerWarps, kConsumerWarps);
-    control.filters.Init(1, kConsumerWarps);
+    control.filters.Init(1, 4);
+    control.turns.Init(4, 4);
     FenceAsyncProxy();
   }
   __syncthreads();
 
   const int warp = Uniform(threadIdx.x / 32);
   if (warp < kConsumerWarps) {
-    GrowRegisters<168>();
+    if constexpr (kConsumerRegisters > 128) GrowRegisters<kConsumerRegisters>();
     Consume(control, halos, filters, warp, Epilogue{EPILOGUE_ARGUMENTS}, result, workspace);
   } else {
-    ShrinkRegisters<88>();
+    if constexpr (kProducerRegisters < 128) ShrinkRegisters<kProducerRegisters>();
     if (warp < kConsumerWarps + kProducerWarps) {
       ProduceHalos(control, halos, Prologue{PROLOGUE_ARGUMENTS}, source,
                    reinterpret_cast<const Range*>(workspace + kRangesStart));

@@ -17,7 +17,8 @@ from jax_cudnn_ops.ops.convolution.problem import Convolution
 _CHUNK, _ROW_BYTES, _THREADS = 64, 128, 512
 _MOST_BLOCKS = 2**22
 _STRIPS = (16, 32, 64)
-_MOST_FILTER_STAGES, _FEWEST_FILTER_STAGES = 12, 3
+_FILTER_BYTES = _CHUNK * _ROW_BYTES
+_FEWEST_FILTER_STAGES, _USUAL_FILTER_STAGES, _MOST_FILTER_STAGES = 4, 8, 18
 _MOST_KEPT_SUMS = 3  # Of a kernel gradient's program, by each thread that loads.
 # For one multiprocessor: through the producers' registers, and by the copy engine.
 _LOADED_BYTES_A_CLOCK, _COPIED_BYTES_A_CLOCK = 16, 48
@@ -72,18 +73,21 @@ def _gathering(
         launch = _launch(constants, settings | least)
         if not launch or (room := hardware.shared_bytes - launch.shared_bytes) < 0:
             continue
-        filter_bytes = blocks * _CHUNK * _ROW_BYTES
-        halo_bytes = (launch.shared_bytes - _FEWEST_FILTER_STAGES * filter_bytes) // 2
-        more_halos = int(room >= halo_bytes + filter_bytes)
-        more_filters = (room - more_halos * halo_bytes) // filter_bytes
+        halo_bytes = (launch.shared_bytes - _FEWEST_FILTER_STAGES * _FILTER_BYTES) // 2
+        filters = _FEWEST_FILTER_STAGES + room // _FILTER_BYTES
+        # With a stage for each tap, warpgroups that share the filter get it by one copy.
+        own_taps = taps // groups
+        wanted = own_taps if blocks == 1 and _FEWEST_FILTER_STAGES <= own_taps <= filters else 0
+        spare = room - (max(wanted, _USUAL_FILTER_STAGES) - _FEWEST_FILTER_STAGES) * _FILTER_BYTES
+        more_halos = int(spare >= halo_bytes)
         settings |= {
             "STAGES": 2 + more_halos,
-            "FILTER_STAGES": min(_FEWEST_FILTER_STAGES + more_filters, _MOST_FILTER_STAGES),
+            "FILTER_STAGES": min(wanted or min(filters, _USUAL_FILTER_STAGES), _MOST_FILTER_STAGES),
             "scalars": [hardware.multiprocessors],
             "workspace": launch.workspace_bytes,
         }
         loaded = groups * halo_bytes * jnp.dtype(problem.dtype).itemsize / 2
-        item = chunks * _overlapped(taps * 4 * columns, loaded, taps * filter_bytes)
+        item = chunks * _overlapped(taps * 4 * columns, loaded, taps * blocks * _FILTER_BYTES)
         item += phases * columns * _CLOCKS_A_STORED_SLOT
         yield Tiling(-(-launch.stages[1].blocks // hardware.multiprocessors) * item, settings)
 
@@ -94,7 +98,7 @@ def _gradient_shapes(problem: Convolution) -> Iterator[Attributes]:
     for (count, blocks), feature_blocks, tile in itertools.product(
         runs, {1, features}, (256, 128, 64)
     ):
-        if feature_blocks * len(problem.sums) <= _MOST_KEPT_SUMS:
+        if len(problem.sums) <= _MOST_KEPT_SUMS:
             yield {
                 "RUNS": count,
                 "CHANNEL_BLOCKS": blocks,
@@ -124,7 +128,7 @@ def _summing(
             for n in (min(count, most) for count in counts)
         )
         settings["STAGES"] = min(hardware.shared_bytes // stage_bytes, 4)
-        settings["scalars"] = [splits, 32 if splits > 32 else 128 if splits > 4 else _THREADS]
+        settings["scalars"] = [splits, 64 if splits > 64 else 128 if splits > 16 else _THREADS]
         workspace = _launch(constants, settings).workspace_bytes
         yield Tiling(clocks, settings | {"workspace": workspace})
 

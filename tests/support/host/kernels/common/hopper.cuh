@@ -17,13 +17,19 @@ void FinishWgmma(int pending);
 inline char* SwizzledSharedMemory() { return shared_memory; }
 inline uint32 SharedAddress(const void* at) { return static_cast<const char*>(at) - shared_memory; }
 
-inline void StoreShared(uint32 at, const uint32 (&words)[4]) {
-  if (at % 16) __builtin_trap();
-  __builtin_memcpy(shared_memory + at, words, 16);
+template <int kCount>
+void StoreShared(uint32 at, const uint32 (&words)[kCount]) {
+  if (at % sizeof(words)) __builtin_trap();
+  __builtin_memcpy(shared_memory + at, words, sizeof(words));
 }
-inline uint32 LoadShared(uint32 at) { return *reinterpret_cast<uint32*>(shared_memory + at); }
+template <int kCount>
+void LoadShared(uint32 at, uint32 (&words)[kCount]) {
+  if (at % sizeof(words)) __builtin_trap();
+  __builtin_memcpy(words, shared_memory + at, sizeof(words));
+}
 
-inline void PrefetchToL2(const void*) {}
+#define PF 1
+inline void PrefetchToL2(const void*, int) {}
 
 inline uint32 MaxInWarp(uint32 value) {
   ShareInWarp(value, [&](const uint32* offers, int) {
@@ -31,6 +37,13 @@ inline uint32 MaxInWarp(uint32 value) {
   });
   return value;
 }
+
+inline int JustBelow(float value, float weight) {
+  const uint32 bits = __float_as_uint(fabs(value * weight));
+  return bits >= 0x7f800000 ? bits : bits > 1 ? bits - 1 : 0x80000001 - bits;
+}
+
+inline int Opaque(int value) { return value; }
 
 template <int kCount>
 void ShrinkRegisters() {}
