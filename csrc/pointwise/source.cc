@@ -71,8 +71,8 @@ std::string Definitions(const std::string& name, const Pointwise& program) {
       members + count("kInputs", program.inputs()) +
       count("kFullOperands", program.operands_of(Extent::kFull)) +
       count("kSampleOperands", program.operands_of(Extent::kSample)) +
-      count("kOutputs", std::ssize(program.outputs)) + count("kSums", program.sums()) +
-      count("kIsIdentity", program.outputs[0] == 0) +
+      count("kSteps", std::ssize(program.steps)) + count("kOutputs", std::ssize(program.outputs)) +
+      count("kSums", program.sums()) + count("kIsIdentity", program.outputs[0] == 0) +
       count("kIsBare", program.steps.empty() && program.operands.empty()) +
       "static constexpr Extent kSummed = " + ExtentName(program.summed()) + "; " +
       "template <typename Visit> void ForOperands(Visit visit) const { " + visits[0] + "} " +

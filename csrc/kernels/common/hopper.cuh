@@ -31,18 +31,6 @@ inline void LoadShared(uint32 at, uint32 (&words)[2]) {
   asm volatile("ld.shared.v2.b32 {%0,%1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "r"(at));
 }
 
-#ifndef PF
-#define PF 0
-#endif
-inline void PrefetchToL2(const void* at, int bytes) {
-  if (PF == 1) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
-  for (int i = 0; i < bytes; i += PF == 2 ? 128 : PF == 3 ? 64 : 32) {
-    const char* own = (const char*)at + i;
-    if (PF == 2) asm volatile("{.reg .b32 t; ld.volatile.global.L2::128B.b32 t, [%0];}" ::"l"(own));
-    if (PF > 2) asm volatile("prefetch.global.L2 [%0];" ::"l"(own));
-  }
-}
-
 inline uint32 MaxInWarp(uint32 value) {
   asm volatile("redux.sync.max.u32 %0, %0, 0xffffffff;" : "+r"(value));
   return value;
@@ -75,6 +63,19 @@ void GrowRegisters() {
 template <int kThreads>
 void SyncWarps() {
   asm volatile("bar.sync %0, %1;" ::"n"(kThreads / 32), "n"(kThreads) : "memory");
+}
+
+// The same, and it says whether any of the threads wants.
+template <int kThreads>
+bool AnyOfWarps(bool wants) {
+  int any;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\nbar.red.or.pred p, %2, %3, p;\nselp.b32 %0, 1, 0, "
+      "p;\n}"
+      : "=r"(any)
+      : "r"(int(wants)), "n"(kThreads / 32), "n"(kThreads)
+      : "memory");
+  return any;
 }
 
 // Lets the tensor cores and the copy engine see what this thread has written to shared memory.
@@ -120,6 +121,9 @@ void WaitForWgmma() {
 // Keeps the compiler from moving a use of an accumulator across a fence or a wait.
 inline void PinRegister(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+// A descriptor's upper word: the 128-byte swizzle, and 1024 bytes from each 8 rows to the next.
+constexpr uint64 kDescriptorTop = 1ull << 62 | 64ull << 32;
+
 #define SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 16)
@@ -137,7 +141,7 @@ inline void PinRegister(float& value) { asm volatile("" : "+f"(value)::"memory")
       "{\n.reg .pred add;\nsetp.eq.b32 add, 0, 0;\n"             \
       "wgmma.mma_async.sync.aligned." SHAPE " {" OPERANDS ";\n}" \
       : __VA_ARGS__                                              \
-      : "l"(a), "l"(b), "n"(int(kTransposed)))
+      : "l"(kDescriptorTop | a), "l"(kDescriptorTop | b), "n"(int(kTransposed)))
 #define TRANSPOSES(OPERAND) ", " OPERAND ", " OPERAND
 #define NO_TRANSPOSES(OPERAND) ""
 
@@ -146,7 +150,7 @@ inline void PinRegister(float& value) { asm volatile("" : "+f"(value)::"memory")
 // In memory, k is the minor axis unless kTransposed, which only 16-bit types can be.
 #define DEFINE_WGMMA(TYPE, TYPES, FLAGS)                                                           \
   template <int kColumns, bool kTransposed>                                                        \
-  void Wgmma(TYPE, uint64 a, uint64 b, float* sums) {                                              \
+  void Wgmma(TYPE, uint32 a, uint32 b, float* sums) {                                              \
     if constexpr (kColumns == 64) {                                                                \
       WGMMA("m64n64" TYPES, FIRST_32 "}, %32, %33, add, 1, 1" FLAGS("%34"), SUMS_32(0));           \
     } else if constexpr (kColumns == 128) {                                                        \

@@ -29,6 +29,19 @@ inline float Divide(float a, float b) {
   return quotient;
 }
 
+// These flush subnormal numbers, which spares each a test and two products.
+inline float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float FastReciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+constexpr int kPrefetchedBytes = 64;
+inline void PrefetchToL2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+
 inline char* DynamicSharedMemory() {
   extern __shared__ __align__(128) char memory[];
   return memory;

@@ -9,7 +9,7 @@
 
 inline double Logistic(double x) { return 1 / (1 + exp(-x)); }
 // The exact functions would take longer than the loads around them.
-inline float Logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
+inline float Logistic(float x) { return FastReciprocal(1 + FastExp2(x * -1.442695041f)); }
 
 inline double Expm1(double x) { return expm1(x); }
 // expm1 is long enough to be branched around, once for each element. Near zero its series serves.

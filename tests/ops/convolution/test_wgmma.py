@@ -72,7 +72,7 @@ def test_only_hopper_gets_them(kind):
         ("forward", {"STRIDE": [1, 1, 5], "PADDING_MODE": 0}, "too long"),
         ("forward", {"BATCH": 2**26}, r"2\^30 slots"),
         ("kernel_gradient", {"RUNS": 3, "CHANNEL_BLOCKS": 2}, "1 or RUNS"),
-        ("kernel_gradient", {"scalars": [1, 3]}, "must divide"),
+        ("kernel_gradient", {"scalars": [1, 5]}, "must divide"),
     ],
 )
 def test_a_call_beyond_their_limits_is_refused(kind, change, cause):

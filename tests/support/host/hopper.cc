@@ -62,13 +62,13 @@ struct Product {
   char type;
   int columns;
   bool is_transposed;
-  uint64_t a, b;
+  uint32_t a, b;
   float* sums;
   long group;
 
   // Element k of one of a matrix's rows, as the PTX manual lays them out under the 128-byte
   // swizzle.
-  float Read(uint64_t descriptor, int row, int k) const {
+  float Read(uint32_t descriptor, int row, int k) const {
     static const auto* halves = [] {
       static float table[1 << 16];
       for (int i = 0; i < 1 << 16; ++i) table[i] = __builtin_bit_cast(_Float16, uint16_t(i));
@@ -77,9 +77,9 @@ struct Product {
     const auto field = [&](int at) { return unsigned(descriptor >> at & 0x3fff) * 16; };
     unsigned at = field(0);
     if (is_transposed) {
-      at += row / 64 * field(16) + row % 64 * 2 + k / 8 * field(32) + k % 8 * 128;
+      at += row / 64 * field(16) + row % 64 * 2 + k / 8 * 1024 + k % 8 * 128;
     } else {
-      at += row / 8 * field(32) + row % 8 * 128 + k * (type == 't' ? 4 : 2);
+      at += row / 8 * 1024 + row % 8 * 128 + k * (type == 't' ? 4 : 2);
     }
     uint32_t bits;
     memcpy(&bits, shared_memory + (at ^ (at >> 7 & 7) << 4), 4);
@@ -106,9 +106,9 @@ static struct {
   long group;
 } products[kMostThreads];
 
-extern "C" void StartWgmma(char type, int columns, bool is_transposed, uint64_t a, uint64_t b,
+extern "C" void StartWgmma(char type, int columns, bool is_transposed, uint32_t a, uint32_t b,
                            float* sums) {
-  if (a >> 46 != 1 << 16 || b >> 46 != 1 << 16 || (is_transposed && type == 't')) __builtin_trap();
+  if ((a | b) & 0xc000c000 || (is_transposed && type == 't')) __builtin_trap();
   auto& [pending, group] = products[threadIdx.x];
   pending.push_back({type, columns, is_transposed, a, b, sums, group});
 }

@@ -205,9 +205,11 @@ tensor_core(GATHER_PARAMETERS char* packed, int64 splits) {
       filter + kFilterBytes, items * kChunks, [&](Index job, char* buffer) {
         const int first = Take(job, Index(kChunks)) * VECTORS * kVectorElements;
         const Tile tile = tile_of(job);
-        Sources::Stage<kHaloSlabs, kSlabPositions, VECTORS, kPitch>(
-            buffer, source, group, first,
-            [&](int slab, int place) { return tile.Source(slab, place); });
+        const auto locate = [&](int slab, int place) { return tile.Source(slab, place); };
+        Sources::Stage<kHaloSlabs, kSlabPositions, VECTORS, kPitch>(buffer, source, group, first,
+                                                                    locate);
+        Sources::Prefetch<kHaloSlabs, kSlabPositions, VECTORS * kVectorElements>(prologue, group,
+                                                                                 first, locate);
       });
 
   int bases[kFragments];
@@ -218,6 +220,9 @@ tensor_core(GATHER_PARAMETERS char* packed, int64 splits) {
 #pragma unroll 1
   for (Index item = 0; item < items; ++item) {
     const Tile tile = tile_of(item);
+    const int first_channel = unit % kResultBlocks * 8 * RESULT_TILES;
+    Results::Prefetch<ROWS, kBases, 8 * RESULT_TILES>(
+        epilogue, group, first_channel, [&](int row, int base) { return tile.Result(base, row); });
     Sums sums = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk) {
@@ -227,7 +232,6 @@ tensor_core(GATHER_PARAMETERS char* packed, int64 splits) {
       const char* own = filter + chunk * kSteps * RESULT_TILES * 256 + lane * 8 * kTilesALoad;
       if (warp * kFragments * 16 < kBases) AddChunk(tile, halo, bases, own, sums);
     }
-    const int first_channel = unit % kResultBlocks * 8 * RESULT_TILES;
     ThreadSums totals{};
     RunEpilogue(epilogue, tile, group, first_channel, sums, totals);
     Write(tile, group, first_channel, sums, result);

@@ -200,6 +200,23 @@ struct Planes {
     return {{offset, own, sample * (GROUPS * kChannels) + own}, true};
   }
 
+  // Asks for kCount channels of a program's full-size operands, whose loads would else wait long.
+  template <int kSlabs, int kPlaces, int kCount, typename Program, typename Locate>
+  static void Prefetch(const Program& program, int group, int first, Locate locate) {
+    if constexpr (CHANNELS_LAST && Program::kFullOperands > 0) {
+#pragma unroll 1
+      for (unsigned i = threadIdx.x; i < kSlabs * kPlaces; i += kThreadsPerBlock) {
+        const Located at = locate(i / kPlaces, i % kPlaces);
+        program.ForOperands([&](auto port, const auto* tensor) {
+          if (port.extent != kFull || !at.exists) return;
+          UNROLLED for (int c = 0; c < kCount; c += kPrefetchedBytes / sizeof(*tensor)) {
+            if (first + c < kChannels) PrefetchToL2(tensor + Offset(at, group, first + c));
+          }
+        });
+      }
+    }
+  }
+
   // Runs a program in place on what Stage has brought. What does not exist stays zero. A thread
   // keeps to one vector, and adds the terms of the program's sums to `sums`.
   template <int kSlabs, int kPlaces, int kVectors, int kPitch, typename Program, typename Locate>

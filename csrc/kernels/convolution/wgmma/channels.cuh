@@ -1,7 +1,6 @@
 // Moves some neighbouring channels of one position, and a program's operands for them.
 #pragma once
 
-#include "kernels/common/hopper.cuh"
 #include "kernels/common/pointwise.cuh"
 #include "kernels/convolution/wgmma/slots.cuh"
 
@@ -17,7 +16,7 @@ struct Stored {
   Pack<Word, kWords> packs[kCount / kAccess];
 
   void Load(const T* tensor, int offset, int channel) {
-    tensor = tensor + channel * Of::kChannelStride + uint32(max(offset, 0));
+    tensor += max(offset + channel * Of::kChannelStride, channel * Of::kChannelStride);
     UNROLLED for (int i = 0; i < kCount; i += kAccess) {
       const T* from = tensor + i * Of::kChannelStride;
       packs[i / kAccess] = ::Load<kWords>(reinterpret_cast<const Word*>(from));
@@ -52,11 +51,16 @@ struct StoredOperands {
   };
   Any<float16, bfloat16, float32, float64, uint8> at[Program::kInputs];
 
-  void Load(const Program& program, int offset, int channel) {
+  template <typename Visit>
+  void ForEach(const Program& program, Visit visit) {
     program.ForOperands([&](auto port, const auto* tensor) {
-      if constexpr (decltype(port)::extent == kFull)
-        at[port.place].As(tensor).Load(tensor, offset, channel);
+      if constexpr (decltype(port)::extent == kFull) visit(at[port.place].As(tensor), tensor);
     });
+  }
+
+  void Load(const Program& program, int offset, int channel) {
+    ForEach(program,
+            [&](auto& stored, const auto* tensor) { stored.Load(tensor, offset, channel); });
   }
 
   void Widen(const Program& program, Operands<Program, kCount>& to) {
@@ -69,7 +73,7 @@ struct StoredOperands {
 
 template <typename Of, typename T>
 void StorePair(T* tensor, int offset, int channel, const float* pair) {
-  tensor = tensor + channel * Of::kChannelStride + uint32(offset);
+  tensor += offset + channel * Of::kChannelStride;
   if constexpr (CHANNELS_LAST && sizeof(T) == 2) {
     *reinterpret_cast<uint32*>(tensor) = Pair(T(), pair[0], pair[1]);
   } else if constexpr (CHANNELS_LAST) {
@@ -86,20 +90,5 @@ void LoadOperands(const Program& program, int sample, int channel, Operands<Prog
     if constexpr (decltype(port)::extent == kExtent) {
       LoadNumbers<kCount>(tensor + sample * Of::kChannels + channel, true, to.at[port.place]);
     }
-  });
-}
-
-// Asks for kCount channels of one position, which will be loaded soon.
-template <typename Of, int kCount, typename T>
-void PrefetchChannels(const T* tensor, int offset, int channel) {
-  if (!CHANNELS_LAST || sizeof(T) == 1 || offset == kAbsent || channel >= Of::kChannels) return;
-  const int count = Of::kChannels % kCount ? min(kCount, Of::kChannels - channel) : kCount;
-  PrefetchToL2(tensor + offset + channel, count * sizeof(T));
-}
-
-template <typename Of, int kCount, typename Program>
-void PrefetchOperands(const Program& program, int offset, int channel) {
-  program.ForOperands([&](auto port, const auto* tensor) {
-    if (decltype(port)::extent == kFull) PrefetchChannels<Of, kCount>(tensor, offset, channel);
   });
 }

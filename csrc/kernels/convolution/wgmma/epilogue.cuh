@@ -3,9 +3,6 @@
 
 #include "kernels/convolution/wgmma/gather.cuh"
 
-#ifndef EROOM
-#define EROOM 16
-#endif
 constexpr int kSegments = COLUMNS / kSegmentSlots;
 constexpr int kThreadSlots = kSegmentSlots / 4;  // Of a segment.
 // Each run of so many slots leaves its own part of the program's sums.
@@ -14,15 +11,6 @@ constexpr int kSummedSlots = kSumsBySample ? kSegmentSlots : COLUMNS;
 // A thread has two neighbouring channels, at two neighbours of every eight slots.
 using Sums = float[COLUMNS / 2];
 constexpr int SumIndex(int slot, int channel) { return slot / 2 * 4 + channel * 2 + slot % 2; }
-
-// Asks for the epilogue's full-size operands while the products are being made.
-inline void PrefetchForEpilogue(const Epilogue& epilogue, int first_slot, int phase, int channel) {
-  if (!CHANNELS_LAST || !Epilogue::kFullOperands || !PF) return;
-  for (int slot = threadIdx.x % 128; slot < COLUMNS; slot += 128) {
-    PrefetchOperands<Results, kChunkChannels>(
-        epilogue, ResultOffset<Results>(first_slot + slot, phase), channel);
-  }
-}
 
 // Of a segment's values as they are stored. They are all at hand, so the mean can come first.
 inline Moments<2> MomentsOf(const Sums& values, const int (&offsets)[kThreadSlots]) {
@@ -53,12 +41,7 @@ void FinishSegment(const Epilogue& epilogue, Operands<Epilogue, 2> operands,
                    Totals& totals, Element* result) {
   // So many positions' loads are in flight together.
   constexpr int kWords = Epilogue::kFullOperands * (CHANNELS_LAST ? sizeof(Element) / 2 : 2);
-  constexpr int kRoom = COLUMNS > 192 ? 16 : EROOM;
-  constexpr int kBatch = !kWords                ? 8
-                         : 16 * kWords <= kRoom ? 16
-                         : 8 * kWords <= kRoom  ? 8
-                         : 4 * kWords <= kRoom  ? 4
-                                                : 2;
+  constexpr int kBatch = kWords > 4 ? 2 : kWords > 2 ? 4 : kWords == 1 ? 16 : 8;
   int offsets[kThreadSlots];
   UNROLLED for (int first = 0; first < kThreadSlots; first += kBatch) {
     StoredOperands<Results, 2, Epilogue> full[kBatch];

@@ -1,43 +1,30 @@
-// What the warps of the kernel gradient agree on.
+// How the kernel gradient shares out the filter, and lays out its tiles.
 #pragma once
 
 #include "kernels/convolution/partial_filters.cuh"
-#include "kernels/convolution/wgmma/producer.cuh"
+#include "kernels/convolution/wgmma/staging.cuh"
 
 using Images = Tensor<CHANNELS, kSourcePlane>;
 using Results = Tensor<FEATURES, kResultPlane>;
 
 constexpr WgmmaGradientLayout kLayout(kSlots, AxisOf(0), AxisOf(1), AxisOf(2), CHANNELS, FEATURES,
-                                      TILE, RUNS, CHANNEL_BLOCKS, FEATURE_BLOCKS, STAGES);
+                                      TILE, RUNS, CHANNEL_BLOCKS, FEATURE_BLOCKS, IMAGE_BYTES,
+                                      OUTPUT_BYTES);
 constexpr int kTiles = kLayout.tiles, kUnits = kLayout.units, kRowTaps = kLayout.row_taps;
-constexpr int kConsumerWarps = 4 * kLayout.kWarpgroups, kProducers = kLayout.kProducers;
-constexpr int kTf32Slots = TILE / kLayout.kTf32Parts;
+constexpr int kHaloRows = kLayout.halo_rows, kStageBytes = kLayout.stage_bytes;
 static_assert(kLayout.shared_bytes <= SHARED_BYTES);
 
 // A stage holds the image's halo for each block of channels, and then the output's tile for each
-// block of features. In TF32 it holds fewer slots, and a block is two matrices of 32 channels.
+// block of features. In TF32 a tile takes both stages, and a block is two matrices of 32 channels.
 template <bool kIsTf32>
 struct Stage {
-  static constexpr int kSlotCount = kIsTf32 ? kTf32Slots : TILE, kMatrices = kIsTf32 ? 2 : 1;
-  static constexpr int kHaloRows = kIsTf32 ? kLayout.tf32_halo_rows : kLayout.halo_rows;
+  static constexpr int kMatrices = kIsTf32 ? 2 : 1;
 
   static constexpr int Image(int matrix) { return matrix * kHaloRows * kRowBytes; }
   static constexpr int Output(int matrix) {
-    return Image(CHANNEL_BLOCKS * kMatrices) + matrix * kSlotCount * kRowBytes;
+    return Image(CHANNEL_BLOCKS * kMatrices) + matrix * TILE * kRowBytes;
   }
 };
-
-constexpr int kNoMore = kInTf32 + 1;
-
-struct Control {
-  Barriers<STAGES> barriers;
-  RangeExchange<kProducers / 32, 2> exchange;
-  // For each stage: the exponent of its products' scale, kInTf32 or kNoMore. And its first slot.
-  int exponents[STAGES], slots[STAGES];
-};
-static_assert(sizeof(Control) <= kControlBytes);
-
-using StageRing = Ring<STAGES, kLayout.stage_bytes>;
 
 // The part of the filter that a block sums, over every `splits`th tile from `split`.
 struct Unit {

@@ -1,149 +1,115 @@
-// The warps that bring in the kernel gradient's tiles.
+// Brings in the kernel gradient's tiles. All of a block's threads take part.
 #pragma once
 
 #include "kernels/convolution/wgmma/gradient.cuh"
 
-// The two scales of a product together. The limits keep the rescaled sums within f32's range.
-constexpr int kLeastProductExponent = 0, kMostProductExponent = 68;
-
-#ifndef PSPARE
-#define PSPARE 52
+#ifndef REGS
+#define REGS 44
 #endif
-constexpr int kLoadingRegisters = 128 - PSPARE;
-
-struct TileOffsets {
-  RowOffsets<kProducers, Stage<false>::kHaloRows> image;
-  RowOffsets<kProducers, TILE> output;
-};
+constexpr int kLoadingRegisters = REGS;  // What the sums leave.
 
 struct GradientProducer {
-  using OutputProducer = Producer<kProducers, FEATURE_BLOCKS, HalvesFor<OutputPrologue>>;
-  static constexpr int kCount = OutputProducer::kCount;
+  template <typename Convert>
+  static constexpr int kMatrices = sizeof(typename Convert::Operand) / 2;
+  template <typename Convert>
+  using OfImage = StagingProducer<kThreadsPerBlock, CHANNEL_BLOCKS * kMatrices<Convert>, kHaloRows,
+                                  Images, Prologue, Convert>;
+  template <typename Convert>
+  using OfOutput = StagingProducer<kThreadsPerBlock, FEATURE_BLOCKS * kMatrices<Convert>, TILE,
+                                   Results, OutputPrologue, Convert>;
+  using Summing = OfOutput<HalvesFor<OutputPrologue>>;
+  static constexpr int kCount = Summing::kCount;
+  static constexpr int kStagedImage = kLayout.staged_image, kStagedOutput = kLayout.staged_output,
+                       kOffsetsStart = kLayout.offsets;
 
-  Control& control;
-  TileOffsets* const offsets;  // Of this tile and the next, by turns.
-  StageRing ring;
   const Unit& unit;
   const Prologue prologue;
   const OutputPrologue output_prologue;
   const Element* __restrict__ image, * __restrict__ output;
-  const int thread = threadIdx.x - 32 * kConsumerWarps;
   PlainSums<kOutputSums, kCount> sums = {};
-  int exponents[2] = {kFirstExponent, kFirstExponent}, turn = 0, side = 0;
+  int turn = 0;  // Which of the three tiles' offsets are this one's.
 
-  template <bool kIsTf32>
-  void Locate(int slot, TileOffsets& to) const {
-    to.image.Locate(
-        thread, [&](int row) { return unit.group.SourceOffset<Images>(slot + row); },
-        Stage<kIsTf32>::kHaloRows);
-    to.output.Locate(
-        thread, [&](int row) { return ResultOffset<Results>(slot + row, 0); },
-        Stage<kIsTf32>::kSlotCount);
+  // The halo's, and then the output's.
+  int* Offsets(int ahead) const {
+    const int which = turn + ahead < 3 ? turn + ahead : turn + ahead - 3;
+    return reinterpret_cast<int*>(SwizzledSharedMemory() + kOffsetsStart) +
+           which * (kHaloRows + TILE);
   }
 
-  // Also locates the tile at `next`. A barrier must follow.
-  template <typename OfImage, typename OfOutput>
-  void Fill(int slot, int next, OfImage of_image, OfOutput of_output, bool is_summed) {
-    constexpr bool kIsTf32 = sizeof(typename OfImage::Operand) == 4;
-    using Own = Stage<kIsTf32>;
-    TileOffsets& later = offsets[side ^ 1];
-    Producer<kProducers, CHANNEL_BLOCKS * Own::kMatrices, OfImage>(thread)
-        .template Fill<Images, Own::kHaloRows, kLoadingRegisters - kOutputSums * kCount>(
-            ring.Buffer(), image, prologue, unit.channel, slot, offsets[side].image.at, of_image,
-            [&] { Locate<kIsTf32>(next, later), ring.WaitUntilEmpty(); }, Nothing());
-    Producer<kProducers, FEATURE_BLOCKS * Own::kMatrices, OfOutput>(thread)
-        .template Fill<Results, Own::kSlotCount, kLoadingRegisters>(
-            ring.Buffer() + Own::Output(0), output, output_prologue, unit.feature, slot, offsets[side].output.at, of_output,
-            [&] {
-              if (kIsTf32) return;
-              later.image.Prefetch<Images, CHANNEL_BLOCKS * kChunkChannels>(thread, image, prologue,
-                                                                            unit.channel);
-              later.output.Prefetch<Results, FEATURE_BLOCKS * kChunkChannels>(
-                  thread, output, output_prologue, unit.feature);
-            },
-            [&](const auto& outputs, bool exists) {
-              UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
-                sums.at[e / kCount][e % kCount] +=
-                    exists & is_summed ? outputs.Term(e / kCount, e % kCount) : 0;
-            });
-  }
+  void Advance() { turn = turn == 2 ? 0 : turn + 1; }
 
-  void Publish(int exponent, int slot) {
-    if (thread == 0) control.exponents[ring.stage] = exponent, control.slots[ring.stage] = slot;
-    ring.Publish();
-  }
-
-  // Says whether it could be done. A border's zeros in the output would turn an infinity in the
-  // image into NaN, at taps that never read it. So such a tile cannot, in any type.
-  bool ProduceInHalves(int slot) {
+  // For the tile so many ahead. A barrier must lie between this and its use.
+  void Locate(int ahead, int tile) const {
+    const int slot = min(tile, kTiles) * TILE;
 #pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
-      Range ranges[2];
-      Fill(slot, slot + unit.splits * TILE, HalvesFor<Prologue>{ranges[0], PowerOfTwo(exponents[0])},
-           HalvesFor<OutputPrologue>{ranges[1], PowerOfTwo(exponents[1])}, is_first);
-      if (!kIsF32) ranges[1] = {};  // It need not be worked out.
-      control.exchange.Combine(ranges, thread / 32, turn);
-      const auto fits = [&](int of_image, int of_output) {
-        if (!kIsF32) return ranges[0].HasFinitePairs();
-        return ranges[0].Fits(of_image) && ranges[1].Fits(of_output) &&
-               kLeastProductExponent <= of_image + of_output &&
-               of_image + of_output <= kMostProductExponent;
-      };
-      const bool is_done = fits(exponents[0], exponents[1]);
-      if (is_done) Publish(exponents[0] + exponents[1], slot);
-      if (!kIsF32) return is_done;
-      const int best[2] = {ranges[0].NextExponent(exponents[0]),
-                           ranges[1].NextExponent(exponents[1])};
-      if (!fits(best[0], best[1])) return is_done;
-      exponents[0] = best[0], exponents[1] = best[1];
-      if (is_done) return true;
+    for (int row = Opaque(threadIdx.x); row < kHaloRows + TILE; row += kThreadsPerBlock) {
+      Offsets(ahead)[row] = row < kHaloRows ? unit.group.SourceOffset<Images>(slot + row)
+                                            : ResultOffset<Results>(slot + row - kHaloRows, 0);
     }
   }
 
-  // Sums in TF32 may be too large to be scaled again, so those tiles come last. `deferred` has room
-  // for all of the block's.
-  void ProduceTiles(int* deferred) {
-    int count = 0;
-    Locate<false>(unit.split * TILE, offsets[side]);
-    SyncWarps<kProducers>();
-#pragma unroll 1
-    for (int tile = unit.split; tile < kTiles; tile += unit.splits, side ^= 1) {
-      if (ProduceInHalves(tile * TILE)) continue;
-      if (thread == 0) deferred[count] = tile * TILE;
-      ++count;
+  // Starts on this tile's loads, in place of any that are in flight.
+  template <typename ForImage, typename ForOutput>
+  void Restart() const {
+    if constexpr (STAGED) {
+      WaitForCopies<0>();
+      __syncthreads();
+      OfImage<ForImage>(image, prologue, unit.channel, threadIdx.x)
+          .Stage(SwizzledSharedMemory() + kStagedImage, Offsets(0));
+      OfOutput<ForOutput>(output, output_prologue, unit.feature, threadIdx.x)
+          .Stage(SwizzledSharedMemory() + kStagedOutput, Offsets(0) + kHaloRows);
+    } else {
+      __syncthreads();
     }
-    SyncWarps<kProducers>();
-    const auto part = [&](int i) {
-      return deferred[min(i / kLayout.kTf32Parts, count - 1)] + i % kLayout.kTf32Parts * kTf32Slots;
-    };
-    if (count) Locate<true>(part(0), offsets[side]);
-#pragma unroll 1
-    for (int i = 0; i < count * kLayout.kTf32Parts; ++i, side ^= 1) {
-      SyncWarps<kProducers>();
-      const int slot = part(i);
-      Fill(slot, part(i + 1), ToTf32(), ToTf32(), false);
-      Publish(kInTf32, slot);
-    }
-    ring.WaitUntilEmpty();
-    Publish(kNoMore, 0);
   }
 
-  // Adds up the threads' sums of the output's prologue.
-  void WriteSums(float* partials) {
-    float* const shared = reinterpret_cast<float*>(offsets);
+  template <typename Convert>
+  void FillImage(uint32 stage, int tile, Convert convert) {
+    OfImage<Convert> producer(image, prologue, unit.channel, threadIdx.x);
+    Fill(producer, stage, kStagedImage, tile, 0, convert, Nothing());
+  }
+
+  template <typename Convert>
+  void FillOutput(uint32 stage, int tile, Convert convert, bool is_summed) {
+    constexpr bool kIsTf32 = kMatrices<Convert> > 1;
+    OfOutput<Convert> producer(output, output_prologue, unit.feature, threadIdx.x);
+    Fill(producer, stage + Stage<kIsTf32>::Output(0), kStagedOutput, tile, kHaloRows, convert,
+         [&](const auto& outputs, bool exists) {
+           UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
+             MultiplyAddIf(exists & is_summed, outputs.Term(e / kCount, e % kCount), 1,
+                           sums.at[e / kCount][e % kCount]);
+         });
+  }
+
+  // Adds up the threads' sums of the output's prologue, in the stages.
+  void WriteSums(float* partials) const {
+    float* const shared = reinterpret_cast<float*>(SwizzledSharedMemory() + kControlBytes);
+    const int own = threadIdx.x;
     UNROLLED for (int sum = 0; sum < kOutputSums; ++sum) {
-      SyncWarps<kProducers>();
+      __syncthreads();
       UNROLLED for (int e = 0; e < kCount; ++e)
-        shared[thread * kCount + e] = sums.at[sum][e];
-      SyncWarps<kProducers>();
-      const int count = min(FEATURE_BLOCKS * kChunkChannels, FEATURES - unit.feature);
-      for (int own = thread; own < count; own += kProducers) {
-        float total = 0;
-        for (int group = 0; group < OutputProducer::kGroups; ++group) {
-          total += shared[OutputProducer::Thread(own / kCount, group) * kCount + own % kCount];
-        }
-        partials[sum * FEATURES + unit.feature + own] = total;
+        shared[own * kCount + e] = sums.at[sum][e];
+      __syncthreads();
+      if (own >= min(FEATURE_BLOCKS * kChunkChannels, FEATURES - unit.feature)) continue;
+      float total = 0;
+      for (int group = 0; group < Summing::kGroups; ++group) {
+        total += shared[Summing::Thread(own / kCount, group) * kCount + own % kCount];
       }
+      partials[sum * FEATURES + unit.feature + own] = total;
+    }
+  }
+
+ private:
+  template <typename Own, typename Convert, typename Add>
+  void Fill(Own& producer, uint32 to, int staged, int tile, int first_row, Convert convert,
+            Add add) const {
+    if constexpr (STAGED) {
+      WaitForCopies<1>();
+      producer.Fill(to, SwizzledSharedMemory() + staged, tile * TILE, Offsets(0) + first_row,
+                    Offsets(1) + first_row, convert, add);
+    } else {
+      producer.Own::Base::template Fill<kLoadingRegisters>(to, tile * TILE, Offsets(0) + first_row,
+                                                           convert, Nothing(), add);
     }
   }
 };

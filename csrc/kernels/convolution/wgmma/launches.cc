@@ -8,12 +8,15 @@ constexpr int64_t kLongestWgmmaAxis = 1 << 20, kMostWgmmaTaps = 512, kMostWgmmaS
 constexpr int64_t kMostWgmmaSharedBytes = 1 << 18;  // What a descriptor can address.
 constexpr int64_t kMostSummedProducts = 1 << 24;    // See range.cuh.
 
+Pointwise ProgramOf(const Attributes& attributes, const std::string& name) {
+  return attributes.Has(name) ? Pointwise::Decode(attributes.List(name)) : Pointwise();
+}
+
 struct Wgmma : Convolution {
   Wgmma(Constants& constants, const Attributes& attributes)
       : Convolution(constants),
         shares(constants.Axes("SHARES", 0, 1)),
         strip(constants.Number("STRIP", 1, kLongestWgmmaAxis)),
-        stages(constants.Number("STAGES", 2, 4)),
         pads_with_zeros(PaddingMode(constants) == 0) {
     RequireTensorCoreType();
     constants.Number("FEATURES_LAST", 0, 1);
@@ -43,9 +46,11 @@ struct Wgmma : Convolution {
   // Where each sample has its own operands or sums, no thread's neighbouring slots may be of two.
   SlotLayout Slots(Constants& constants, const Attributes& attributes, bool sums_by_sample) const {
     const auto by_sample = [&](const std::string& name) {
-      return attributes.Has(name) && Pointwise::Decode(attributes.List(name)).operands_of(Extent::kSample);
+      return ProgramOf(attributes, name).operands_of(Extent::kSample);
     };
-    const int64_t sample_step = sums_by_sample || by_sample("EPILOGUE") ? kSegmentSlots : by_sample("PROLOGUE") || by_sample("OUTPUT_PROLOGUE") ? kAtomRows : 1;
+    const int64_t sample_step = sums_by_sample || by_sample("EPILOGUE") ? kSegmentSlots
+                                : by_sample("PROLOGUE") || by_sample("OUTPUT_PROLOGUE") ? kAtomRows
+                                                                                        : 1;
     constants.Define("SAMPLE_STEP", sample_step);
     const TapAxis height = Axis(1), width = Axis(2);
     const int64_t columns =
@@ -57,7 +62,7 @@ struct Wgmma : Convolution {
   }
 
   const Integers shares;
-  const int64_t strip, stages;
+  const int64_t strip;
   const bool pads_with_zeros;
 };
 
@@ -73,7 +78,8 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t sources = of.widths[of.backward ? 2 : 1], results = of.widths[of.backward ? 1 : 2];
   Require(sources * Product(of.window) <= kMostSummedProducts, "a sum has too many products");
   const WgmmaLayout layout(slots, of.x.element_bytes == 4, Product(of.window), sources, results,
-                           constants.Number("BLOCKS", 1, 2), columns, of.stages,
+                           constants.Number("BLOCKS", 1, 2), columns,
+                           constants.Number("STAGES", 2, 4),
                            constants.Number("FILTER_STAGES", 2, 18));
   Require(layout.shared_bytes <= kMostWgmmaSharedBytes, "the halo is too large for shared memory");
   const int64_t items = Product({layout.tiles, layout.blocks});
@@ -83,7 +89,7 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
                       {{"wgmma_pack", layout.rows / 8 * (of.x.element_bytes / 2)},
                        {"wgmma", std::min(blocks, items), {}, layout.shared_bytes}},
                       layout.sums,
-                      kWgmmaThreads};
+                      layout.kThreads};
   const int64_t runs = by_sample ? slots.sample / kSegmentSlots : CeilDiv(slots.total, columns);
   return programs.WithSums(launch, runs * (of.backward ? Product(of.stride) : 1));
 }
@@ -94,14 +100,28 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t channel_blocks = constants.Number("CHANNEL_BLOCKS", 1, 3);
   Require(tile % 64 == 0, "TILE must be a multiple of 64");
   Require(channel_blocks == 1 || channel_blocks == runs, "CHANNEL_BLOCKS must be 1 or RUNS");
-  const WgmmaGradientLayout layout(of.Slots(constants, attributes, false), of.Axis(0),
-                                   of.Axis(1), of.Axis(2), of.widths[1], of.widths[2], tile, runs,
-                                   channel_blocks, constants.Number("FEATURE_BLOCKS", 1, 3),
-                                   of.stages);
+  const bool is_staged = constants.Number("STAGED", 0, 1);
+  const auto staged_bytes = [&](const std::string& program, const std::string& name) {
+    int64_t bytes = 0;
+    const auto add = [&](int64_t more) {
+      Require(!is_staged || of.channels_last || more >= 4, "STAGED copies take at least 4 bytes");
+      bytes += is_staged * more;
+    };
+    add(of.x.element_bytes);
+    for (const auto& [extent, dtype] : ProgramOf(attributes, program).operands) {
+      if (extent == Extent::kFull) add(Slice(dtype, {1}).element_bytes);
+    }
+    constants.Define(name, bytes);
+    return bytes;
+  };
+  const WgmmaGradientLayout layout(
+      of.Slots(constants, attributes, false), of.Axis(0), of.Axis(1), of.Axis(2), of.widths[1],
+      of.widths[2], tile, runs, channel_blocks, constants.Number("FEATURE_BLOCKS", 1, 3),
+      staged_bytes("PROLOGUE", "IMAGE_BYTES"), staged_bytes("OUTPUT_PROLOGUE", "OUTPUT_BYTES"));
   Require(layout.shared_bytes <= kMostWgmmaSharedBytes,
           "the tiles are too large for shared memory");
   Launch launch = of.SplitSum(attributes, {"wgmma_gradient", layout.units, {}, layout.shared_bytes},
-                              WithChannelSums(of, constants), kWgmmaThreads);
+                              WithChannelSums(of, constants), layout.kThreads);
   launch.stages[1].function = "wgmma_add";
   launch.stages[1].blocks = CeilDiv(launch.stages[1].blocks, 4);
   const int64_t splits = launch.stages[0].scalars[0], tiles = CeilDiv(layout.tiles, splits);

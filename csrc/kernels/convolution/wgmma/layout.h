@@ -12,7 +12,6 @@ constexpr int kRowBytes = 128, kAtomRows = 8;  // The swizzle repeats after that
 constexpr int kChunkChannels = 64;             // In 16 bits. It is also the rows of a product.
 constexpr int kSegmentSlots = 64;              // The epilogue takes so many at a time.
 constexpr int kControlBytes = 1024;  // For the barriers, and what the warps tell each other.
-constexpr int kWgmmaThreads = 512;
 constexpr int kFilterStageBytes = kChunkChannels * kRowBytes;
 
 // The taps that read the same positions, each at its own shift, are a group and share a halo. With
@@ -86,6 +85,8 @@ struct SlotLayout {
 // The forward pass and the input gradient. Each of two warpgroups has 64 result channels by
 // `columns` slots. They share their slots if a block has two `channel_blocks`, and else the filter.
 struct WgmmaLayout {
+  static constexpr int kThreads = 512;
+
   constexpr WgmmaLayout(const SlotLayout& slots, bool is_f32, int64 taps, int64 source_channels,
                         int64 result_channels, int64 channel_blocks, int64 columns, int64 stages,
                         int64 filter_stages)
@@ -114,13 +115,13 @@ struct WgmmaLayout {
 // The runs are neighbouring taps of the width, or with several `channel_blocks` they are those. The
 // warpgroups take different taps, or with several `feature_blocks` they take those.
 struct WgmmaGradientLayout {
-  static constexpr int kWarpgroups = 3, kProducers = 128;
-  static constexpr int kTf32Parts = 4;  // In TF32, a stage holds this fraction of a tile.
+  static constexpr int kWarpgroups = 3, kThreads = 128 * kWarpgroups;
 
+  // An element of the image and of the output stage so many bytes, with their operands.
   constexpr WgmmaGradientLayout(const SlotLayout& slots, TapAxis depth, TapAxis height,
                                 TapAxis width, int64 channels, int64 features, int64 tile,
                                 int64 runs, int64 channel_blocks, int64 feature_blocks,
-                                int64 stages)
+                                int64 image_bytes, int64 output_bytes)
       : tiles(CeilDiv(slots.total, tile)),
         row_taps(runs / channel_blocks),
         tap_blocks(CeilDiv(height.Taps(0) * CeilDiv(width.Taps(0), row_taps),
@@ -130,15 +131,13 @@ struct WgmmaGradientLayout {
         units(channel_units * feature_units * tap_blocks * depth.groups * height.groups *
               width.groups),
         halo_rows(slots.HaloRows(tile)),
-        tf32_halo_rows(slots.HaloRows(tile / kTf32Parts)),
-        stage_bytes(kRowBytes * Greater(channel_blocks * halo_rows + feature_blocks * tile,
-                                        2 * (channel_blocks * tf32_halo_rows +
-                                             feature_blocks * tile / kTf32Parts))),
-        offsets(kControlBytes + stages * stage_bytes),
-        shared_bytes(offsets + Greater(2 * 4 * (halo_rows + tile), kProducers * 32)) {}
+        stage_bytes((channel_blocks * halo_rows + feature_blocks * tile) * kRowBytes),
+        staged_image(kControlBytes + 2 * stage_bytes),
+        staged_output(staged_image + channel_blocks * kChunkChannels * halo_rows * image_bytes),
+        offsets(staged_output + feature_blocks * kChunkChannels * tile * output_bytes),
+        shared_bytes(offsets + 3 * 4 * (halo_rows + tile)) {}
 
-  int64 tiles, row_taps, tap_blocks, channel_units, feature_units, units;
-  int64 halo_rows, tf32_halo_rows, stage_bytes;
-  // Shared memory ends with the offsets of two tiles' rows. Last, a program's sums are added there.
-  int64 offsets, shared_bytes;
+  int64 tiles, row_taps, tap_blocks, channel_units, feature_units, units, halo_rows, stage_bytes;
+  // Where these start in shared memory, after two stages. The offsets are those of three tiles.
+  int64 staged_image, staged_output, offsets, shared_bytes;
 };

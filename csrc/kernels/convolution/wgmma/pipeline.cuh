@@ -58,15 +58,15 @@ inline uint32 Swizzled(uint32 row_address, int vector) {
   return row_address + ((vector ^ row_address / kRowBytes) & 7) * 16;
 }
 
-// A matrix of swizzled rows. If it is transposed, its blocks of 64 columns lie `pitch` bytes apart.
-inline uint64 Descriptor(uint32 address, uint32 pitch = 16) {
-  constexpr uint64 kAtomPitch = kAtomRows * kRowBytes / 16, kSwizzle128 = 1;
-  return (address & 0x3ffff) / 16 | pitch / 16 << 16 | kAtomPitch << 32 | kSwizzle128 << 62;
+// The lower word for a matrix of swizzled rows. If it is transposed, its blocks of 64 columns lie
+// `pitch` bytes apart.
+inline uint32 Descriptor(uint32 address, uint32 pitch = 16) {
+  return (address & 0x3ffff) / 16 | pitch / 16 << 16;
 }
 
 // A warpgroup's sums[64, kBlocks * 64] += a * b, over one step of 32 bytes of the summed axis.
 template <typename Operand, bool kTransposed, int kBlocks>
-void MultiplyBlocks(uint64 a, uint64 b, uint32 block_pitch, float* sums) {
+void MultiplyBlocks(uint32 a, uint32 b, uint32 block_pitch, float* sums) {
   constexpr int kAtOnce = kBlocks > 3 ? 2 : kBlocks;
   UNROLLED for (int i = 0; i < kBlocks; i += kAtOnce)
     Wgmma<64 * kAtOnce, kTransposed>(Operand(), a, b + i * block_pitch / 16, sums + 32 * i);

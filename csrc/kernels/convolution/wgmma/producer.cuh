@@ -36,7 +36,8 @@ struct ToHalves {
 // A thread's channels are one load's worth, so that a warp's loads leave no gaps. They are few if
 // the program holds operands for each.
 template <typename Program>
-using HalvesFor = ToHalves<CHANNELS_LAST && (kIsF32 || Program::kInputs > 1 + Program::kFullOperands) ? 4 : 8>;
+using HalvesFor =
+    ToHalves<CHANNELS_LAST && (kIsF32 || Program::kInputs > 1 + Program::kFullOperands) ? 4 : 8>;
 
 struct ToTf32 {
   using Operand = float;
@@ -48,149 +49,124 @@ struct ToTf32 {
   }
 };
 
-// Where the rows of a tile come from. kThreads threads work that out once, ahead of time.
-template <int kThreads, int kRows>
-struct alignas(16) RowOffsets {
-  int at[kRows];
-
-  template <typename OffsetOf>
-  void Locate(int thread, OffsetOf offset_of, int rows = kRows) {
-#pragma unroll 1
-    for (int row = Opaque(thread); row < rows; row += kThreads) at[row] = offset_of(row);
-  }
-
-  template <typename Of, int kCount, typename Program>
-  void Prefetch(int thread, const Element* tensor, const Program& program, int channel) const {
-#pragma unroll 1
-    for (int row = Opaque(thread); row < kRows && PF; row += kThreads) {
-      PrefetchChannels<Of, kCount>(tensor, at[row], channel);
-      PrefetchOperands<Of, kCount>(program, at[row], channel);
-    }
-  }
+struct Nothing {
+  template <typename... Any>
+  void operator()(const Any&...) const {}
 };
 
-// Deals kMatrices matrices, whose channels follow each other, to kThreads threads. Each keeps to
-// one vector of channels, and takes some rows a round. Neighbours get neighbours in global memory.
-template <int kThreads, int kMatrices, typename Convert>
+// One thread's part in filling kMatrices matrices of kRows rows, whose channels follow each other.
+// It keeps to one vector of channels. Neighbouring threads get neighbours in global memory.
+template <int kThreads, int kMatrices, int kRows, typename Of, typename Program, typename Convert>
 struct Producer {
   static constexpr int kCount = Convert::kCount, kOperandBytes = sizeof(typename Convert::Operand);
   static constexpr int kRowVectors = kRowBytes / kOperandBytes / kCount;
   static constexpr int kVectors = kMatrices * kRowVectors, kGroups = kThreads / kVectors;
-  const int thread, vector, group;
+  static constexpr int kWords = CHANNELS_LAST ? kCount * sizeof(Element) / 4 : kCount;
+  static_assert(kThreads % kVectors == 0);
 
-  explicit Producer(int own)
-      : thread(Opaque(own)), vector(CHANNELS_LAST ? uint32(thread) % kVectors : uint32(thread) / kGroups),
-        group(CHANNELS_LAST ? uint32(thread) / kVectors : uint32(thread) % kGroups) {}
+  // A vector of the tensor, and the program's full-size operands for it.
+  struct Loaded {
+    Stored<Of, kCount, Element> stored;
+    StoredOperands<Of, kCount, Program> full;
+  };
+
+  const Element* const __restrict__ tensor;
+  const Program& program;
+  const uint32 thread;
+  const int vector = CHANNELS_LAST ? thread % kVectors : thread / kGroups;
+  const int group = CHANNELS_LAST ? thread / kVectors : thread % kGroups;
+  bool is_channel;
+  int channel;
+  Operands<Program, kCount> operands{};
+
+  // The matrices start at channel `first`.
+  Producer(const Element* tensor, const Program& program, int first, int thread)
+      : tensor(tensor), program(program), thread(Opaque(thread)) {
+    is_channel =
+        Of::kChannels % (kVectors * kCount) == 0 || first + vector * kCount < Of::kChannels;
+    channel = is_channel ? first + vector * kCount : 0;
+  }
 
   static int Thread(int vector, int group) {
     return CHANNELS_LAST ? group * kVectors + vector : vector * kGroups + group;
   }
 
-  // Fills kRows rows of each matrix at `to` with the channels from `first`. What is absent becomes
-  // zero. Loads in flight may take kRegisters. It calls meanwhile() once the first are under way
-  // and before it stores anything, and add(outputs, exists) for each vector.
-  template <typename Of, int kRows, int kRegisters, typename Program, typename Meanwhile,
-            typename Add>
-  void Fill(uint32 to, const Element* __restrict__ tensor, const Program& program, int first,
-            int first_slot, const int* offsets, Convert convert, Meanwhile meanwhile, Add add) const {
-    constexpr int kWords = CHANNELS_LAST ? kCount * sizeof(Element) / 4 : kCount;
-    constexpr int kRoom = kRegisters - kCount * (Program::kInputs - 1 - Program::kFullOperands + Program::kSums);
-    constexpr int kHeld = Greater(kRoom / (kWords * (1 + Program::kFullOperands)), 2);
-#ifndef DEPTH
-#define DEPTH 2
-#endif
-    constexpr int kTurns = kHeld >= 8 * DEPTH ? 8 : kHeld >= 4 * DEPTH ? 4 : kHeld >= 2 * DEPTH ? 2 : 1;
-    constexpr int kRoundRows = kGroups * kTurns, kRounds = CeilDiv(kRows, kRoundRows);
-    // While one round is converted, the loads of the next are in flight.
-    constexpr int kDepth = Lesser(Lesser(kHeld / kTurns, DEPTH > 1 ? 4 : 1), kRounds);
-    constexpr int kRowStep = CHANNELS_LAST ? 1 : kGroups;
-    static_assert(kRows % kTurns == 0);
-
-    const bool is_idle = kThreads % kVectors && (group >= kGroups || vector >= kVectors);
-    const bool is_channel =
-        Of::kChannels % (kVectors * kCount) == 0 || first + vector * kCount < Of::kChannels;
-    const int channel = is_channel && !is_idle ? first + vector * kCount : 0;
-    const int first_row = is_idle ? kRows : group * (CHANNELS_LAST ? kTurns : 1);
+  // Where its vector of a row lies, in matrices that start at `to`.
+  uint32 Place(uint32 to, int row) const {
     const int byte = vector % kRowVectors * kCount * kOperandBytes;
-    to += vector / kRowVectors * kRows * kRowBytes;
-    Operands<Program, kCount> operands{};
+    return to + (vector / kRowVectors * kRows + row) * kRowBytes +
+           (byte ^ row % uint32(kAtomRows) * 16);
+  }
+
+  // Runs the program, and stores the result or zeros. It also calls add(outputs, exists).
+  template <typename Add>
+  void Put(uint32 place, Loaded& loaded, bool exists, const Convert& convert, Add add) {
+    float values[kCount];
+    loaded.stored.Widen(values);
+    loaded.full.Widen(program, operands);
+    const Outputs<Program, kCount> outputs(operands, values);
+    add(outputs, exists);
+    uint32 words[kCount * kOperandBytes / 4];
+    if constexpr (Program::kIsIdentity && kWords == 4 && kCount == 8) {
+      UNROLLED for (int i = 0; i < 4; ++i)
+        words[i] = convert.Kept(loaded.stored.packs[0][i], exists);
+    } else {
+      convert(outputs.at[0], exists, words);
+    }
+    StoreShared(place, words);
+  }
+
+  // Calls visit(begin, end) for the rows that share their operands, which it has loaded.
+  template <typename Visit>
+  void ForSamples(int first_slot, Visit visit) {
     LoadOperands<kChannel, Of>(program, 0, channel, operands);
-    int end = kRows;
-
-    struct Round {
-      Stored<Of, kCount, Element> stored[kTurns];
-      StoredOperands<Of, kCount, Program> full[kTurns];
-    };
-    // Cheaper to read twice than to keep.
-    const auto offsets_from = [&](int row, int (&own)[kTurns]) {
-      constexpr int kStep = CHANNELS_LAST ? Gcd(kTurns, 4) : 1;
-      UNROLLED for (int t = 0; t < kTurns; t += kStep) {
-        const bool is_row = CHANNELS_LAST || row + t * kRowStep < end;
-        const auto pack = Load<kStep>(offsets + (is_row ? row + t * kRowStep : 0));
-        UNROLLED for (int i = 0; i < kStep; ++i)
-          own[t + i] = is_row ? pack[i] : kAbsent;
-      }
-    };
-    const auto load = [&](Round& round, int row) {
-      if (row >= end) return;
-      int own[kTurns];
-      offsets_from(row, own);
-      UNROLLED for (int t = 0; t < kTurns; ++t) {
-        round.stored[t].Load(tensor, own[t], channel);
-        round.full[t].Load(program, own[t], channel);
-      }
-    };
-    const auto store = [&](Round& round, int row) {
-      if (row >= end) return;
-      int own[kTurns];
-      offsets_from(row, own);
-      const uint32 start = to + row * kRowBytes + (byte ^ row % kAtomRows * 16);
-      UNROLLED for (int t = 0; t < kTurns; ++t) {
-        const bool exists = is_channel & (own[t] != kAbsent);
-        float values[kCount];
-        round.stored[t].Widen(values);
-        round.full[t].Widen(program, operands);
-        const Outputs<Program, kCount> outputs(operands, values);
-        add(outputs, exists);
-        uint32 words[kCount * kOperandBytes / 4];
-        if constexpr (Program::kIsIdentity && kWords == 4 && kCount == 8) {
-          UNROLLED for (int i = 0; i < 4; ++i)
-            words[i] = convert.Kept(round.stored[t].packs[0][i], exists);
-        } else {
-          convert(outputs.at[0], exists, words);
-        }
-        if (CHANNELS_LAST) {
-          StoreShared((start ^ t * 16) + t * kRowBytes, words);
-        } else if (row + t * kRowStep < end) {
-          StoreShared(Swizzled(to + (row + t * kRowStep) * kRowBytes, byte / 16), words);
-        }
-      }
-    };
-
-    // With operands for each sample, the rows of each are taken apart.
 #pragma unroll 1
-    for (int begin = 0; begin < kRows; begin = end) {
+    for (int begin = 0, end = kRows; begin < kRows; begin = end) {
       if constexpr (Program::kSampleOperands > 0) {
-        const int sample = uint32(first_slot + begin) / kSampleSlots;
-        if (sample < BATCH - 1) end = min((sample + 1) * kSampleSlots - first_slot, kRows); else end = kRows;
-        LoadOperands<kSample, Of>(program, min(sample, BATCH - 1), channel, operands);
+        const int sample = min(int(uint32(first_slot + begin) / kSampleSlots), BATCH - 1);
+        end = sample < BATCH - 1 ? min((sample + 1) * kSampleSlots - first_slot, kRows) : kRows;
+        LoadOperands<kSample, Of>(program, sample, channel, operands);
       }
-      Round rounds[kDepth] = {};
-      UNROLLED for (int i = 0; i < kDepth; ++i)
-        load(rounds[i], begin + first_row + i * kRoundRows);
-      if (begin == 0) meanwhile();
-#pragma unroll 1
-      for (int row = begin; row < end; row += kDepth * kRoundRows) {
-        UNROLLED for (int i = 0; i < kDepth; ++i) {
-          store(rounds[i], row + first_row + i * kRoundRows);
-          if (kRounds > kDepth) load(rounds[i], row + first_row + (i + kDepth) * kRoundRows);
-        }
-      }
+      visit(begin, end);
     }
   }
-};
 
-struct Nothing {
-  template <typename... Any>
-  void operator()(const Any&...) const {}
+  // `offsets` locate the rows. Loads in flight may take kRegisters. It calls meanwhile() once the
+  // first are under way, and before it stores anything.
+  template <int kRegisters, typename Meanwhile, typename Add>
+  void Fill(uint32 to, int first_slot, const int* offsets, Convert convert, Meanwhile meanwhile,
+            Add add) {
+    constexpr int kRoom = kRegisters - Lesser(Greater(Program::kSteps - 3, 0) * 6, 24) -
+                          kCount * (Program::kInputs - 1 - Program::kFullOperands + Program::kSums);
+    constexpr int kMost = Greater(kRoom / (kWords * (1 + Program::kFullOperands)), 2);
+    // ptxas tracks all these loads by one counter, so none can stay in flight from round to round.
+    constexpr int kRun = CHANNELS_LAST ? kMost >= 12 ? 4 : 2 : 1,
+                  kAllRuns = CeilDiv(kRows, kRun * kGroups);
+    constexpr int kRuns = CeilDiv(kAllRuns, CeilDiv(kAllRuns, kMost / kRun));
+    ForSamples(first_slot, [&](int begin, int end) {
+#pragma unroll 1
+      for (int start = begin; start < end; start += kRuns * kRun * kGroups) {
+        // A run is some neighbouring rows. Its offsets are cheaper to read twice than to keep.
+        const auto for_runs = [&](auto visit) {
+          UNROLLED for (int run = 0; run < kRuns; ++run) {
+            const int row = start + (run * kGroups + group) * kRun;
+            if (row >= end) break;
+            const auto own = Load<kRun>(offsets + row);
+            UNROLLED for (int i = 0; i < kRun; ++i)
+              visit(run * kRun + i, row, i, own[i]);
+          }
+        };
+        Loaded loaded[kRuns * kRun] = {};
+        for_runs([&](int n, int, int, int offset) {
+          loaded[n].stored.Load(tensor, offset, channel);
+          loaded[n].full.Load(program, offset, channel);
+        });
+        if (start == 0) meanwhile();
+        for_runs([&](int n, int row, int i, int offset) {
+          Put((Place(to, row) ^ i * 16) + i * kRowBytes, loaded[n],
+              is_channel & (offset != kAbsent), convert, add);
+        });
+      }
+    });
+  }
 };

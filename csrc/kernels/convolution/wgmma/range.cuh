@@ -36,20 +36,16 @@ struct Range {
     return most < 0 || (most < kLargest - shift && int(least) >= kSmallest - 1 - shift);
   }
 
-  // Each change rescales the sums, so one that is nearly the best is kept.
-  int NextExponent(int current) const {
-    const int best = Exponent(current);
-    return Fits(current) && uint32(best - current + 1) <= 3 ? current : best;
-  }
-
-  // The next tile will be tried with it too, so a third of any room to spare is left at the top.
+  // Later tiles will be tried with it too, so a third of any room to spare is left at the top.
   int Exponent(int if_empty) const {
-    const int highest = 127 + 14 - int((most + 1u) >> 23), lowest = 127 - 14 - int((least + 1) >> 23);
+    const int highest = 127 + 14 - int((most + 1u) >> 23),
+              lowest = 127 - 14 - int((least + 1) >> 23);
     const int best = highest - max(highest - lowest, 0) / 3;
     return most >= 0 ? min(max(best, kLeastExponent), kMostExponent) : if_empty;
   }
 
-  // In place of all that, for a pair of 16-bit elements: `least` stays as it is while they are finite.
+  // In place of all that, for a pair of 16-bit elements: `least` stays as it is while they are
+  // finite.
   void AddPair(uint32 word) {
     const uint32 infinities = Pair(Half(), Lowest(), Lowest()) & 0x7fff7fff;
     least &= ~(((word & infinities) + (0x80008000 - infinities)) & 0x80008000);
@@ -60,16 +56,16 @@ struct Range {
 // Gives each of kWarps warps the ranges of them all.
 template <int kWarps, int kCount>
 struct RangeExchange {
-  Range offers[2][kWarps][kCount];  // Used in turn, since a warp may be one exchange ahead.
+  Range offers[kWarps][kCount];
 
-  void Combine(Range (&ranges)[kCount], int warp, int& turn) {
-    turn ^= 1;
+  // A barrier must lie between two calls.
+  void Combine(Range (&ranges)[kCount], int warp) {
     UNROLLED for (int i = 0; i < kCount; ++i) {
-      const Range of_warp{int(MaxInWarp(max(ranges[i].most, -1) + 1u) - 1), ~MaxInWarp(~ranges[i].least)};
-      if (threadIdx.x % 32 == 0) offers[turn][warp][i] = of_warp;
+      const Range of_warp{int(MaxInWarp(ranges[i].most + 1u) - 1), ~MaxInWarp(~ranges[i].least)};
+      if (threadIdx.x % 32 == 0) offers[warp][i] = of_warp;
     }
     SyncWarps<32 * kWarps>();
     UNROLLED for (int i = 0; i < kWarps * kCount; ++i)
-      ranges[i % kCount].Add(offers[turn][i / kCount][i % kCount]);
+      ranges[i % kCount].Add(offers[i / kCount][i % kCount]);
   }
 };

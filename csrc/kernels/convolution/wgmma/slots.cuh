@@ -20,8 +20,8 @@ constexpr int kPhases = AxisOf(0).phases * AxisOf(1).phases * AxisOf(2).phases;
 constexpr int kSourcePlane = AxisOf(0).sources * AxisOf(1).sources * AxisOf(2).sources;
 constexpr int kResultPlane = AxisOf(0).results * AxisOf(1).results * AxisOf(2).results;
 
-// The offset of a position's first channel, where there is none.
-constexpr int kAbsent = -1;
+// The offset of a position's first channel, where there is none. It keeps an address aligned.
+constexpr int kAbsent = -16;
 
 // A tensor of kChannels channels, each with kPlane positions.
 template <int kWidth, int kPlane>

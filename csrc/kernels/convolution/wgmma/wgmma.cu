@@ -69,6 +69,8 @@ void ForItems(Visit visit) {
 struct Cursor {
   int item = blockIdx.x, phase = 0, group = -1;
 
+  int FirstSlot() const { return item / kBlocks * kTileSlots; }
+
   Cursor Next() const {
     Cursor next = *this;
     do {
@@ -83,17 +85,17 @@ struct Cursor {
 
 inline void ProduceHalos(Control& control, HaloRing ring, const Prologue& prologue,
                          const Element* __restrict__ source, const Range* filter_ranges) {
-  using Offsets = RowOffsets<kProducers, kHaloRows>;
-  const int thread = threadIdx.x - 32 * kConsumerWarps;
   constexpr int kOffsetsStart = kLayout.offsets;
-  Offsets* const offsets = reinterpret_cast<Offsets*>(SwizzledSharedMemory() + kOffsetsStart);
-  const auto locate = [&](const Cursor& at, Offsets& to) {
+  const auto offsets = reinterpret_cast<int (*)[kHaloRows]>(SwizzledSharedMemory() + kOffsetsStart);
+  const int thread = threadIdx.x - 32 * kConsumerWarps;
+  const auto locate = [&](const Cursor& at, int* to) {
     const TapGroup group(at.group);
-    to.Locate(thread, [&](int row) {
-      return group.SourceOffset<Sources>(at.item / kBlocks * kTileSlots + row);
-    });
+#pragma unroll 1
+    for (int row = Opaque(thread); row < kHaloRows; row += kProducers)
+      to[row] = group.SourceOffset<Sources>(at.FirstSlot() + row);
   };
-  int exponent = kFirstExponent, next_exponent = kFirstExponent, turn = 0, side = 0;
+  int exponent = kFirstExponent, side = 0;
+  bool is_tf32 = false;
   Cursor at = Cursor().Next();
   locate(at, offsets[0]);
 #pragma unroll 1
@@ -106,39 +108,35 @@ inline void ProduceHalos(Control& control, HaloRing ring, const Prologue& prolog
 #pragma unroll 1
     for (int channel = 0; channel < Sources::kChannels;) {
       const auto meanwhile = [&] {
-        const bool is_last = channel + kChunkChannels >= Sources::kChannels;
-        if (is_last) locate(next, offsets[side ^ 1]);
-        offsets[side ^ is_last].Prefetch<Sources, kChunkChannels>(
-            thread, source, prologue, is_last ? 0 : channel + kChunkChannels);
+        if (channel == 0) locate(next, offsets[side ^ 1]);
         ring.WaitUntilEmpty();
       };
       const auto fill = [&](auto convert) {
-        Producer<kProducers, 1, decltype(convert)>(thread)
-            .template Fill<Sources, kHaloRows, kProducerRegisters - PSPARE>(
-                ring.Buffer(), source, prologue, channel, at.item / kBlocks * kTileSlots, offsets[side].at, convert, meanwhile,
-                Nothing());
+        Producer<kProducers, 1, kHaloRows, Sources, Prologue, decltype(convert)>(source, prologue,
+                                                                                 channel, thread)
+            .template Fill<kProducerRegisters - PSPARE>(
+                ring.Buffer(), at.FirstSlot(), offsets[side], convert, meanwhile, Nothing());
       };
-      // The range is known only afterwards, so a wrong guess at the scale costs a second fill.
+      // The range is known only afterwards, so a scale that no longer suits costs a second fill.
 #pragma unroll 1
-      while (exponent != kInTf32) {
+      while (!is_tf32) {
         Range range[1];
         fill(HalvesFor<Prologue>{range[0], PowerOfTwo(exponent)});
         if (!kIsF32) break;
         if (!of_filter.Fits(of_filter.Exponent(0))) range[0].Add(Lowest());
-        control.exchange.Combine(range, thread / 32, turn);
-        const int best = range[0].NextExponent(next_exponent);
-        if (range[0].Fits(best)) next_exponent = best;
-        if (range[0].Fits(exponent)) break;
-        exponent = range[0].Fits(best) ? best : kInTf32;
+        if (!AnyOfWarps<kProducers>(!range[0].Fits(exponent))) break;
+        control.exchange.Combine(range, thread / 32);
+        is_tf32 = !range[0].Fits(range[0].Exponent(0));
+        if (!is_tf32) exponent = range[0].Exponent(0);
       }
       if constexpr (kIsF32) {
-        if (exponent == kInTf32) fill(ToTf32());
-        if (thread == 0) control.exponents[ring.stage] = exponent;
+        if (is_tf32) fill(ToTf32());
+        if (thread == 0) control.exponents[ring.stage] = is_tf32 ? kInTf32 : exponent;
       }
       ring.Publish();
-      channel += kIsF32 && exponent == kInTf32 ? kChunkChannels / 2 : kChunkChannels;
+      channel += is_tf32 ? kChunkChannels / 2 : kChunkChannels;
     }
-    if (next.item != at.item || next.phase != at.phase) exponent = next_exponent;
+    is_tf32 &= next.item == at.item && next.phase == at.phase;
     at = next;
   }
 }
@@ -180,8 +178,8 @@ void AddTaps(const TapGroup& group, uint32 halo, uint32 turn, FilterRing& filter
   uint32 previous = 0;
   PinRegisters(sums);
   group.ForTaps([&](int h, int w) {
-    const uint64 a = Descriptor(filters.Buffer());
-    const uint64 b = Descriptor(halo + TapGroup::Shift(h, w) * kRowBytes);
+    const uint32 a = Descriptor(filters.Buffer());
+    const uint32 b = Descriptor(halo + TapGroup::Shift(h, w) * kRowBytes);
     filters.WaitUntilFull();
     FenceWgmma();
     UNROLLED for (int step = 0; step < kSteps; ++step) {
@@ -225,7 +223,6 @@ inline void Consume(const Control& control, HaloRing halos, FilterRing filters, 
     const int first_slot = item.first_slot + own_slots;
     const int first_channel = item.block * kBlockChannels + own_rows;
     const int channel = first_channel + warp % 4 * 16 + threadIdx.x % 32 / 4 * 2;
-    PrefetchForEpilogue(epilogue, first_slot, item.phase, first_channel);
     int of_filter[2] = {};
     UNROLLED for (int c = 0; c < 2 && kIsF32; ++c)
       of_filter[c] =

@@ -1,8 +1,8 @@
 // The kernel gradient of a wide convolution, on Hopper's warpgroup products.
 //
-// For each tap it is a matrix product of features by channels, summed over slots. Four warps bring
-// in the tiles through their prologues, and three warpgroups multiply. Each split leaves a partial
-// filter, and those are added in a fixed order.
+// For each tap it is a matrix product of features by channels, summed over slots. Three warpgroups
+// start one tile's products, and meanwhile bring in the next tile through its prologues. Each split
+// leaves a partial filter, and those are added in a fixed order.
 //
 // An f32 tile is multiplied as f16 if its ranges fit, and else as TF32.
 #include "kernels/convolution/wgmma/gradient_producer.cuh"
@@ -20,38 +20,40 @@ constexpr bool kHasShortShares = CHANNEL_BLOCKS > 1
                                      : AxisOf(2).Taps(0) % RUNS ||
                                            AxisOf(2).Taps(AxisOf(2).groups - 1) % RUNS;
 
-template <int kRuns = RUNS>
-void AddHalves(uint32 stage, const Share& share, Sums& sums) {
+#ifndef SPLIT
+#define SPLIT 1
+#endif
+template <int kPart, int kRuns = RUNS>
+void StartHalves(uint32 stage, const Share& share, Sums& sums) {
   if constexpr (kHasShortShares && kRuns > 1) {
-    if (share.runs < kRuns) return AddHalves<kRuns - 1>(stage, share, sums);
+    if (share.runs < kRuns) return StartHalves<kPart, kRuns - 1>(stage, share, sums);
   }
   constexpr int kPitch = kRuns > 1 ? kRunPitch<false> : kRowBytes, kStepSlots = 16;
-  const uint64 a = Descriptor(stage + Stage<false>::Output(share.feature_block), kRowBytes);
-  const uint64 b = Descriptor(stage + TapGroup::Shift(share.h, share.w) * kRowBytes, kPitch);
-  PinRegisters(sums);
+  const uint32 a =
+      Uniform(Descriptor(stage + Stage<false>::Output(share.feature_block), kRowBytes));
+  const uint32 b =
+      Uniform(Descriptor(stage + TapGroup::Shift(share.h, share.w) * kRowBytes, kPitch));
   FenceWgmma();
-  UNROLLED for (int slot = 0; slot < TILE; slot += kStepSlots) {
+  UNROLLED for (int slot = kPart * TILE / SPLIT; slot < (kPart + 1) * TILE / SPLIT;
+                slot += kStepSlots) {
     const int ahead = slot * kRowBytes / 16;
     MultiplyBlocks<Half, true, kRuns>(a + ahead, b + ahead, kPitch, sums);
   }
   CommitWgmma();
-  WaitForWgmma<0>();
-  PinRegisters(sums);
 }
 
 // wgmma cannot transpose TF32, so each warp loads its own operands for mma.sync: all the features,
 // and 16 channels of each run. A thread's two slots are neighbours, which keeps the loads in
 // different banks.
-inline void AddTf32(uint32 stage, int first_slot, const Share& share, Sums& sums) {
+inline void AddTf32(uint32 stage, const int* offsets, const Share& share, Sums& sums) {
   using Own = Stage<true>;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-  const SegmentOffsets<Results> members(first_slot, 0);
 #pragma unroll 1
-  for (int step = 0; step < kTf32Slots / 8; ++step) {
+  for (int step = 0; step < TILE / 8; ++step) {
     const uint32 rows = stage + (step * 8 + lane % 4 * 2) * kRowBytes;
     const uint32 image =
         rows + TapGroup::Shift(share.h, share.w) * kRowBytes + Own::Image(warp / 2);
-    const bool is_member[2] = {members(step, 0) != kAbsent, members(step, 1) != kAbsent};
+    const auto members = Load<2>(offsets + step * 8 + lane % 4 * 2);
     UNROLLED for (int matrix = 0; matrix < 2; ++matrix) {
       uint32 a[2][4];
       UNROLLED for (int i = 0; i < 2; ++i)
@@ -64,7 +66,7 @@ inline void AddTf32(uint32 stage, int first_slot, const Share& share, Sums& sums
         UNROLLED for (int i = 0; i < 2; ++i) {
           const uint32 row = image + run * kRunPitch<true> + i * kRowBytes;
           LoadShared(Swizzled(row, warp % 2 * 4 + lane / 8) + lane / 4 % 2 * 8, b[i]);
-          if (!is_member[i]) b[i][0] = b[i][1] = 0;
+          if (members[i] == kAbsent) b[i][0] = b[i][1] = 0;
         }
         UNROLLED for (int i = 0; i < 4; ++i) {
           const int m = i / 2 * 2, n = i % 2;
@@ -98,60 +100,116 @@ void WritePartials(const Unit& unit, const Share& share, const Sums& sums, float
   }
 }
 
-inline void Consume(const Control& control, StageRing ring, const Unit& unit, const Share& share,
-                    float* partials) {
-  const auto next_exponent = [&] {
-    ring.WaitUntilFull();
-    return Uniform(control.exponents[ring.stage]);
-  };
-  Sums sums = {};
-  int exponent, held = 0;  // That of the sums' scale.
-#pragma unroll 1
-  for (;; ArriveAsWarp(ring.Empty()), ring.Advance()) {
-    exponent = next_exponent();
-    if (const int wanted = exponent < kInTf32 ? exponent : 0; kIsF32 && wanted != held) {
-      UNROLLED for (int i = 0; i < RUNS * 32; ++i)
-        sums[i] *= PowerOfTwo(wanted - held);
-      held = wanted;
-    }
-    if (exponent >= kInTf32) break;
-    if (share.runs) AddHalves(ring.Buffer(), share, sums);
-  }
-  WritePartials<false>(unit, share, sums, partials);
-  if (exponent == kNoMore) return;
+// The two scales of a product together. The limits keep the rescaled sums within f32's range.
+constexpr int kLeastProductExponent = 0, kMostProductExponent = 68;
 
-  Sums in_tf32 = {};
+struct Scales {
+  int of_image = kFirstExponent, of_output = kFirstExponent;
+
+  int Product() const { return kIsF32 ? of_image + of_output : 0; }
+
+  // A border's zeros in the output would turn an infinity in the image into NaN, at taps that never
+  // read it. So none suit such a tile, in any type.
+  bool Suit(const Range (&ranges)[2]) const {
+    return kIsF32 ? ranges[0].Fits(of_image) && ranges[1].Fits(of_output)
+                  : ranges[0].HasFinitePairs();
+  }
+};
+
+inline void Rescale(Sums& sums, int exponent) {
+  UNROLLED for (int i = 0; i < RUNS * 32; ++i)
+    sums[i] *= PowerOfTwo(exponent);
+}
+
+// Sums in TF32 may be too large to be scaled again, so it only lists the tiles that need it. It
+// says how many they are.
+inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stages, float* partials,
+                     int* deferred) {
+  using ForImage = HalvesFor<Prologue>;
+  using ForOutput = HalvesFor<OutputPrologue>;
+  auto& exchange =
+      *reinterpret_cast<RangeExchange<kThreadsPerBlock / 32, 2>*>(SwizzledSharedMemory());
+  const Unit& unit = producer.unit;
+  Sums sums = {};
+  Scales scales;
+  int count = 0, side = 0;
+  bool is_pending = false, is_new = true;  // The other stage's products, and this tile.
+  producer.Locate(0, unit.split), producer.Locate(1, unit.split + unit.splits);
+  producer.Restart<ForImage, ForOutput>();
 #pragma unroll 1
-  do {
-    if (share.runs) AddTf32(ring.Buffer(), control.slots[ring.stage], share, in_tf32);
-    ArriveAsWarp(ring.Empty()), ring.Advance();
-  } while (next_exponent() != kNoMore);
-  SyncWarps<32 * kConsumerWarps>();
-  WritePartials<true>(unit, share, in_tf32, partials);
+  for (int tile = unit.split; tile < kTiles;) {
+    const uint32 stage = stages + side * kStageBytes, other = stages + (side ^ 1) * kStageBytes;
+    Range ranges[2];
+    PinRegisters(sums);
+    if (is_pending && share.runs) StartHalves<0>(other, share, sums);
+    producer.Locate(2, tile + 2 * unit.splits);
+    producer.FillImage(stage, tile, ForImage{ranges[0], PowerOfTwo(scales.of_image)});
+    if (SPLIT > 1 && is_pending && share.runs) StartHalves<1>(other, share, sums);
+    producer.FillOutput(stage, tile, ForOutput{ranges[1], PowerOfTwo(scales.of_output)}, is_new);
+    FenceAsyncProxy();
+    WaitForWgmma<0>();
+    PinRegisters(sums);
+    is_pending = !AnyOfWarps<kThreadsPerBlock>(!scales.Suit(ranges));
+    if (kIsF32 && !is_pending) {
+      exchange.Combine(ranges, threadIdx.x / 32);
+      const Scales best{Uniform(ranges[0].Exponent(scales.of_image)),
+                        Uniform(ranges[1].Exponent(scales.of_output))};
+      is_new = !Uniform(best.Suit(ranges) && kLeastProductExponent <= best.Product() &&
+                        best.Product() <= kMostProductExponent);
+      if (!is_new) {
+        Rescale(sums, best.Product() - scales.Product()), scales = best;
+        producer.Restart<ForImage, ForOutput>();
+        continue;
+      }
+    }
+    if (!is_pending && threadIdx.x == 0) deferred[count] = tile;
+    count += !is_pending, side ^= 1, is_new = true, tile += unit.splits;
+    producer.Advance();
+  }
+  PinRegisters(sums);
+  if (is_pending && share.runs) {
+    StartHalves<0>(stages + (side ^ 1) * kStageBytes, share, sums);
+    if (SPLIT > 1) StartHalves<1>(stages + (side ^ 1) * kStageBytes, share, sums);
+  }
+  WaitForWgmma<0>();
+  PinRegisters(sums);
+  Rescale(sums, -scales.Product());
+  WritePartials<false>(unit, share, sums, partials);
+  return count;
+}
+
+inline void SumTf32(GradientProducer& producer, const Share& share, uint32 stages, float* partials,
+                    const int* deferred, int count) {
+  const auto tile = [&](int i) { return i < count ? deferred[i] : kTiles; };
+  Sums sums = {};
+  __syncthreads();
+  producer.Locate(0, tile(0)), producer.Locate(1, tile(1));
+  producer.Restart<ToTf32, ToTf32>();
+#pragma unroll 1
+  for (int i = 0; i < count; ++i, producer.Advance()) {
+    producer.Locate(2, tile(i + 2));
+    producer.FillImage(stages, tile(i), ToTf32());
+    producer.FillOutput(stages, tile(i), ToTf32(), false);
+    __syncthreads();
+    if (share.runs) AddTf32(stages, producer.Offsets(0) + kHaloRows, share, sums);
+    __syncthreads();
+  }
+  WritePartials<true>(producer.unit, share, sums, partials);
 }
 
 RESIDENT_KERNEL(1) wgmma_gradient(GRADIENT_PARAMETERS float* workspace, int64, int64) {
   const Unit unit;
   if (!Share(unit, 0).runs) return;  // Its group has fewer taps than the first.
-  Control& control = *reinterpret_cast<Control*>(SwizzledSharedMemory());
-  const StageRing ring(SharedAddress(&control) + kControlBytes, control.barriers);
-  if (threadIdx.x == 0) control.barriers.Init(kProducers / 32, kConsumerWarps);
-  __syncthreads();
-
+  const Share share(unit, Uniform(threadIdx.x / 128));
+  const uint32 stages = SharedAddress(SwizzledSharedMemory()) + kControlBytes;
   float* partials = workspace + unit.split * kPartialSize;
-  const int warp = Uniform(threadIdx.x / 32);
-  if (warp < kConsumerWarps) {
-    Consume(control, ring, unit, Share(unit, warp / 4), partials);
-  } else {
-    constexpr int kOffsetsStart = kLayout.offsets;
-    auto* offsets = reinterpret_cast<TileOffsets*>(SwizzledSharedMemory() + kOffsetsStart);
-    int* deferred = reinterpret_cast<int*>(workspace + unit.splits * kPartialSize);
-    GradientProducer producer{
-        control, offsets, ring, unit, {PROLOGUE_ARGUMENTS}, {OUTPUT_PROLOGUE_ARGUMENTS},
-        image,   output};
-    producer.ProduceTiles(deferred + blockIdx.x * ((kTiles + unit.splits - 1) / unit.splits));
-    if (unit.has_sums) producer.WriteSums(partials + kFilterSize);
-  }
+  int* deferred = reinterpret_cast<int*>(workspace + unit.splits * kPartialSize) +
+                  blockIdx.x * ((kTiles + unit.splits - 1) / unit.splits);
+  GradientProducer producer{unit, {PROLOGUE_ARGUMENTS}, {OUTPUT_PROLOGUE_ARGUMENTS}, image, output};
+  const int count = SumHalves(producer, share, stages, partials, deferred);
+  if (unit.has_sums) producer.WriteSums(partials + kFilterSize);
+  if (count) SumTf32(producer, share, stages, partials, deferred, count);
+  WaitForCopies<0>();
 }
 
 KERNEL wgmma_add(GRADIENT_PARAMETERS const float* partials, int64 splits, int64 columns) {

@@ -14,7 +14,7 @@ from jax_cudnn_ops.core.errors import refusable
 from jax_cudnn_ops.core.problem import lift
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 
-_CHUNK, _ROW_BYTES, _THREADS = 64, 128, 512
+_CHUNK, _ROW_BYTES, _THREADS = 64, 128, 384
 _MOST_BLOCKS = 2**22
 _STRIPS = (16, 32, 64)
 _FILTER_BYTES = _CHUNK * _ROW_BYTES
@@ -95,8 +95,8 @@ def _gathering(
 def _gradient_shapes(problem: Convolution) -> Iterator[Attributes]:
     channels, features = (min(-(-n // _CHUNK), 3) for n in (problem.channels, problem.features))
     runs = dict.fromkeys([(min(problem.window[-1], 3), 1), (channels, channels)])
-    for (count, blocks), feature_blocks, tile in itertools.product(
-        runs, {1, features}, (256, 128, 64)
+    for (count, blocks), feature_blocks, tile, is_staged in itertools.product(
+        runs, {1, features}, (256, 192, 128, 64), (1, 0)
     ):
         if len(problem.sums) <= _MOST_KEPT_SUMS:
             yield {
@@ -104,6 +104,7 @@ def _gradient_shapes(problem: Convolution) -> Iterator[Attributes]:
                 "CHANNEL_BLOCKS": blocks,
                 "FEATURE_BLOCKS": feature_blocks,
                 "TILE": tile,
+                "STAGED": is_staged,
             }
 
 
@@ -112,14 +113,15 @@ def _summing(
 ) -> Iterator[Tiling]:
     partial_bytes = 4 * sum(tensor.size for tensor in problem.results)
     for (halo, _), shape in itertools.product(_halos(problem), _gradient_shapes(problem)):
-        settings: dict[str, Any] = {**halo, **shape, "STAGES": 2, "scalars": [1, _THREADS]}
+        settings: dict[str, Any] = {**halo, **shape, "scalars": [1, _THREADS]}
         launch = _launch(constants, settings)
         if not launch or launch.shared_bytes > hardware.shared_bytes:
             continue
-        stage_bytes, units = launch.shared_bytes // 2, launch.stages[0].blocks
+        units, rows = launch.stages[0].blocks, settings["TILE"]
         tiles = (launch.workspace_bytes - partial_bytes) // (4 * units)  # It lists them all.
-        products = 6 * settings["TILE"] * settings["RUNS"]
-        tile = _overlapped(products, stage_bytes * jnp.dtype(problem.dtype).itemsize / 2)
+        unstaged = _launch(constants, settings | {"STAGED": 0})
+        loaded = unstaged.shared_bytes / 2 / _ROW_BYTES * (5 if settings["STAGED"] else 10)
+        tile = 500 + max(6 * rows * settings["RUNS"], loaded) + loaded / 2
         adding = 2 * partial_bytes / hardware.multiprocessors / _LOADED_BYTES_A_CLOCK
         counts = (max(waves * hardware.multiprocessors // units, 1) for waves in (1, 2, 3))
         most = max(min(tiles, workspace_limit // launch.workspace_bytes), 1)
@@ -127,8 +129,7 @@ def _summing(
             (-(-units * n // hardware.multiprocessors) * -(-tiles // n) * tile + n * adding, n)
             for n in (min(count, most) for count in counts)
         )
-        settings["STAGES"] = min(hardware.shared_bytes // stage_bytes, 4)
-        settings["scalars"] = [splits, 64 if splits > 64 else 128 if splits > 16 else _THREADS]
+        settings["scalars"] = [splits, 48 if splits > 64 else 128 if splits > 16 else _THREADS]
         workspace = _launch(constants, settings).workspace_bytes
         yield Tiling(clocks, settings | {"workspace": workspace})
 

@@ -9,7 +9,7 @@ void Arrive(uint32 barrier);
 void WaitForPhase(uint32 barrier, uint32 parity);
 void BulkCopy(uint32 to, const void* from, uint32 bytes, uint32 barrier);
 void SyncSomeThreads(unsigned threads);
-void StartWgmma(char type, int columns, bool is_transposed, uint64 a, uint64 b, float* sums);
+void StartWgmma(char type, int columns, bool is_transposed, uint32 a, uint32 b, float* sums);
 void CommitWgmma();
 void FinishWgmma(int pending);
 }
@@ -27,9 +27,6 @@ void LoadShared(uint32 at, uint32 (&words)[kCount]) {
   if (at % sizeof(words)) __builtin_trap();
   __builtin_memcpy(words, shared_memory + at, sizeof(words));
 }
-
-#define PF 1
-inline void PrefetchToL2(const void*, int) {}
 
 inline uint32 MaxInWarp(uint32 value) {
   ShareInWarp(value, [&](const uint32* offers, int) {
@@ -55,6 +52,15 @@ void SyncWarps() {
   SyncSomeThreads(kThreads);
 }
 
+template <int kThreads>
+bool AnyOfWarps(bool wants) {
+  static bool any;
+  SyncSomeThreads(kThreads), any = false;
+  SyncSomeThreads(kThreads), any |= wants;
+  SyncSomeThreads(kThreads);
+  return any;
+}
+
 inline void FenceAsyncProxy() {}
 inline void FenceWgmma() {}
 inline void PinRegister(float&) {}
@@ -69,6 +75,6 @@ constexpr char LetterOf(bfloat16) { return 'b'; }
 constexpr char LetterOf(float) { return 't'; }
 
 template <int kColumns, bool kTransposed, typename Operand>
-void Wgmma(Operand type, uint64 a, uint64 b, float* sums) {
+void Wgmma(Operand type, uint32 a, uint32 b, float* sums) {
   StartWgmma(LetterOf(type), kColumns, kTransposed, a, b, sums);
 }

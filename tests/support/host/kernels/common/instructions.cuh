@@ -14,6 +14,12 @@ inline void MultiplyAddIf(bool wanted, float a, float b, float& sum) {
 
 inline float Divide(float a, float b) { return a / b; }
 
+inline float FastExp2(float x) { return exp2(x); }
+inline float FastReciprocal(float x) { return 1 / x; }
+
+constexpr int kPrefetchedBytes = 64;
+inline void PrefetchToL2(const void*) {}
+
 inline char* DynamicSharedMemory() { return shared_memory; }
 
 template <bool kTransposed>
