@@ -26,11 +26,11 @@ struct Stage {
   }
 };
 
-// The part of the filter that a block sums, over every `splits`th tile from `split`.
+// The part of the filter that a block sums, over the tiles from `first` to before `end`.
 struct Unit {
   int feature, channel, tap_block;
   TapGroup group;
-  int split, splits;
+  int split, splits, first, end;
   bool has_sums;  // Blocks that differ only in their channels or taps would have the same.
 
   explicit Unit(int index = blockIdx.x % kUnits)
@@ -40,6 +40,8 @@ struct Unit {
         group(index),
         split(blockIdx.x / kUnits),
         splits(gridDim.x / kUnits),
+        first(int64(split) * kTiles / splits),
+        end(int64(split + 1) * kTiles / splits),
         has_sums(kOutputSums > 0 && channel == 0 && tap_block == 0 && index == 0) {}
 };
 

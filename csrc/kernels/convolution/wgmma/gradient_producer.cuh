@@ -27,6 +27,9 @@ struct GradientProducer {
   const OutputPrologue output_prologue;
   const Element* __restrict__ image, * __restrict__ output;
   PlainSums<kOutputSums, kCount> sums = {};
+  // Loading a program's operands would wait for all the copies in flight, so these are kept.
+  OfImage<HalvesFor<Prologue>> kept_image{image, prologue, unit.channel, int(threadIdx.x)};
+  Summing kept_output{output, output_prologue, unit.feature, int(threadIdx.x)};
   int turn = 0;  // Which of the three tiles' offsets are this one's.
 
   // The halo's, and then the output's.
@@ -40,7 +43,7 @@ struct GradientProducer {
 
   // For the tile so many ahead. A barrier must lie between this and its use.
   void Locate(int ahead, int tile) const {
-    const int slot = min(tile, kTiles) * TILE;
+    const int slot = tile * TILE;
 #pragma unroll 1
     for (int row = Opaque(threadIdx.x); row < kHaloRows + TILE; row += kThreadsPerBlock) {
       Offsets(ahead)[row] = row < kHaloRows ? unit.group.SourceOffset<Images>(slot + row)
@@ -66,15 +69,15 @@ struct GradientProducer {
   template <typename Convert>
   void FillImage(uint32 stage, int tile, Convert convert) {
     OfImage<Convert> producer(image, prologue, unit.channel, threadIdx.x);
-    Fill(producer, stage, kStagedImage, tile, 0, convert, Nothing());
+    Fill(Kept(producer, kept_image), stage, kStagedImage, tile, 0, convert, Nothing());
   }
 
   template <typename Convert>
   void FillOutput(uint32 stage, int tile, Convert convert, bool is_summed) {
     constexpr bool kIsTf32 = kMatrices<Convert> > 1;
     OfOutput<Convert> producer(output, output_prologue, unit.feature, threadIdx.x);
-    Fill(producer, stage + Stage<kIsTf32>::Output(0), kStagedOutput, tile, kHaloRows, convert,
-         [&](const auto& outputs, bool exists) {
+    Fill(Kept(producer, kept_output), stage + Stage<kIsTf32>::Output(0), kStagedOutput, tile,
+         kHaloRows, convert, [&](const auto& outputs, bool exists) {
            UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
              MultiplyAddIf(exists & is_summed, outputs.Term(e / kCount, e % kCount), 1,
                            sums.at[e / kCount][e % kCount]);
@@ -100,6 +103,23 @@ struct GradientProducer {
   }
 
  private:
+#ifndef KEEP
+#define KEEP 32
+#endif
+  static constexpr bool kKeeps =
+      STAGED && (Prologue::kInputs - 1 - Prologue::kFullOperands + OutputPrologue::kInputs - 1 -
+                 OutputPrologue::kFullOperands) *
+                        (CHANNELS_LAST ? 4 : 8) <=
+                    KEEP;
+  template <typename Own>
+  static Own& Kept(Own& fresh, Own& kept) {
+    return kKeeps ? kept : fresh;
+  }
+  template <typename Own, typename Other>
+  static Own& Kept(Own& fresh, Other&) {
+    return fresh;
+  }
+
   template <typename Own, typename Convert, typename Add>
   void Fill(Own& producer, uint32 to, int staged, int tile, int first_row, Convert convert,
             Add add) const {

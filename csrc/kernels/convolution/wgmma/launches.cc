@@ -127,7 +127,7 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t splits = launch.stages[0].scalars[0], tiles = CeilDiv(layout.tiles, splits);
   Require(tiles * tile <= kMostSummedProducts, "a block has too many slots to sum");
   // Each block lists the tiles that it defers.
-  const int64_t listed = Product({layout.units, splits, tiles});
+  const int64_t listed = Product({layout.units, layout.tiles});
   Require(listed <= kMostIndexed, "there are too many tiles");
   launch.workspace_bytes += 4 * listed;
   return launch;

@@ -71,13 +71,14 @@ struct Producer {
   };
 
   const Element* const __restrict__ tensor;
-  const Program& program;
+  const Program program;
   const uint32 thread;
   const int vector = CHANNELS_LAST ? thread % kVectors : thread / kGroups;
   const int group = CHANNELS_LAST ? thread / kVectors : thread % kGroups;
   bool is_channel;
   int channel;
   Operands<Program, kCount> operands{};
+  int held_sample = -1;  // Whose operands those are.
 
   // The matrices start at channel `first`.
   Producer(const Element* tensor, const Program& program, int first, int thread)
@@ -119,13 +120,16 @@ struct Producer {
   // Calls visit(begin, end) for the rows that share their operands, which it has loaded.
   template <typename Visit>
   void ForSamples(int first_slot, Visit visit) {
-    LoadOperands<kChannel, Of>(program, 0, channel, operands);
+    if (held_sample < 0) LoadOperands<kChannel, Of>(program, 0, channel, operands);
 #pragma unroll 1
     for (int begin = 0, end = kRows; begin < kRows; begin = end) {
       if constexpr (Program::kSampleOperands > 0) {
         const int sample = min(int(uint32(first_slot + begin) / kSampleSlots), BATCH - 1);
         end = sample < BATCH - 1 ? min((sample + 1) * kSampleSlots - first_slot, kRows) : kRows;
-        LoadOperands<kSample, Of>(program, sample, channel, operands);
+        if (sample != held_sample) LoadOperands<kSample, Of>(program, sample, channel, operands);
+        held_sample = sample;
+      } else {
+        held_sample = 0;
       }
       visit(begin, end);
     }

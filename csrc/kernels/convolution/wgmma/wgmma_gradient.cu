@@ -132,17 +132,18 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
   const Unit& unit = producer.unit;
   Sums sums = {};
   Scales scales;
+  const auto tile_at = [&](int tile) { return tile < unit.end ? tile : kTiles; };
   int count = 0, side = 0;
   bool is_pending = false, is_new = true;  // The other stage's products, and this tile.
-  producer.Locate(0, unit.split), producer.Locate(1, unit.split + unit.splits);
+  producer.Locate(0, tile_at(unit.first)), producer.Locate(1, tile_at(unit.first + 1));
   producer.Restart<ForImage, ForOutput>();
 #pragma unroll 1
-  for (int tile = unit.split; tile < kTiles;) {
+  for (int tile = unit.first; tile < unit.end;) {
     const uint32 stage = stages + side * kStageBytes, other = stages + (side ^ 1) * kStageBytes;
     Range ranges[2];
     PinRegisters(sums);
     if (is_pending && share.runs) StartHalves<0>(other, share, sums);
-    producer.Locate(2, tile + 2 * unit.splits);
+    producer.Locate(2, tile_at(tile + 2));
     producer.FillImage(stage, tile, ForImage{ranges[0], PowerOfTwo(scales.of_image)});
     if (SPLIT > 1 && is_pending && share.runs) StartHalves<1>(other, share, sums);
     producer.FillOutput(stage, tile, ForOutput{ranges[1], PowerOfTwo(scales.of_output)}, is_new);
@@ -163,7 +164,7 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
       }
     }
     if (!is_pending && threadIdx.x == 0) deferred[count] = tile;
-    count += !is_pending, side ^= 1, is_new = true, tile += unit.splits;
+    count += !is_pending, side ^= 1, is_new = true, ++tile;
     producer.Advance();
   }
   PinRegisters(sums);
@@ -204,7 +205,7 @@ RESIDENT_KERNEL(1) wgmma_gradient(GRADIENT_PARAMETERS float* workspace, int64, i
   const uint32 stages = SharedAddress(SwizzledSharedMemory()) + kControlBytes;
   float* partials = workspace + unit.split * kPartialSize;
   int* deferred = reinterpret_cast<int*>(workspace + unit.splits * kPartialSize) +
-                  blockIdx.x * ((kTiles + unit.splits - 1) / unit.splits);
+                  blockIdx.x % kUnits * kTiles + unit.first;
   GradientProducer producer{unit, {PROLOGUE_ARGUMENTS}, {OUTPUT_PROLOGUE_ARGUMENTS}, image, output};
   const int count = SumHalves(producer, share, stages, partials, deferred);
   if (unit.has_sums) producer.WriteSums(partials + kFilterSize);
