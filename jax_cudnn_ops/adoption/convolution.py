@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.adoption.replacement import Replacement, Run
+from jax_cudnn_ops.core.device_model import H100
 from jax_cudnn_ops.core.gpu import hardware_of, local_gpu
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import CHANNELS, FLOATS
 from jax_cudnn_ops.ops.convolution import fft, reference, run_on_cuda
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
-from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, NARROW_CHANNELS
-from jax_cudnn_ops.ops.convolution.routes import tensor_core
+from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, NARROW_CHANNELS, Convolution
+from jax_cudnn_ops.ops.convolution.routes import tensor_core, wgmma
 from jax_cudnn_ops.ops.primitive import decide
 from jax_cudnn_ops.sharding.placement import Placement
 
@@ -42,12 +43,21 @@ def xla_does_as_well(equation: Equation) -> bool:
     return narrow >= FEW_CHANNELS or (wide >= FEW_CHANNELS and problem.products < _FEW_PRODUCTS)
 
 
+def _is_contested(problem: Convolution) -> bool:
+    return any(own.expected_to_win(problem, current_options()) for own in (tensor_core, wgmma))
+
+
 def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
     """By the tuner's times where it has them. XLA would run cuDNN, and fuse a bias and ReLU."""
     problem, options = equation.problem, current_options()
-    if not tensor_core.expected_to_win(problem, options):
+    if not _is_contested(problem):
         return False
     ours, _, part = decide(problem, options, placement)
+    unfused = 0 if equation.is_gradient else 2 * part.results[0].nbytes
+    assert isinstance(part, Convolution)
+    lost_us = unfused / H100.copied_bytes_a_microsecond
+    if ours.route == wgmma.ROUTE.name and wgmma.is_far_ahead(part, options, lost_us):
+        return True
     if ours.time_us is None:
         is_clear = equation.is_gradient or tensor_core.is_far_ahead(problem)
         return ours.route == tensor_core.ROUTE.name and is_clear
@@ -55,7 +65,6 @@ def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
     if theirs.time_us is None:
         return True
     hardware = hardware_of(local_gpu(placement.devices))
-    unfused = 0 if equation.is_gradient else 2 * part.results[0].nbytes
     added = ours.overhead_us(part, hardware) + unfused / hardware.copied_bytes_a_microsecond
     return _LEAST_GAIN * ours.time_us + added < theirs.time_us
 
@@ -105,9 +114,7 @@ def replace_convolution(
         replacement = Replacement(problem, left, [problem], around)
         if left != _ORDINARY:
             return replacement
-        is_contested = tensor_core.expected_to_win(problem, current_options())
-        return replace(
-            replacement, wins=functools.partial(_wins, equation), is_contested=is_contested
-        )
+        wins = functools.partial(_wins, equation)
+        return replace(replacement, wins=wins, is_contested=_is_contested(problem))
     by_xla = functools.partial(run_on_cuda, problem, current_options())
     return Replacement(problem, None, [problem], around, functools.partial(around, [by_xla]))

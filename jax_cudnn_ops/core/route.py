@@ -60,6 +60,8 @@ class Route(Versioned):
     gains_from: Sequence[str] | None = None
     # Rewrites whose passes it can do without. Where it does, it gains nothing from them.
     fuses: Sequence[str] = ()
+    # It refuses what it would run faster unfused, so those rewrites are no rivals of its own.
+    estimates_fusing: bool = False
     # It takes the most problems, so its refusal best explains why nothing runs one.
     is_general: bool = False
 

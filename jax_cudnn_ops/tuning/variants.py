@@ -126,7 +126,7 @@ def without_needless_passes(variants: Sequence[Variant]) -> list[Variant]:
         fused = {
             name
             for name, step in zip(variant.rewrites, variant.steps)
-            if name in route.fuses and not step.rivals_of_fusing
+            if name in route.fuses and (route.estimates_fusing or not step.rivals_of_fusing)
         }
         return any(name not in rewrites for name in fused for rewrites in others)
 

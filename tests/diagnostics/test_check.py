@@ -38,8 +38,7 @@ def test_the_examples_reach_every_route_rewrite_and_handler_family():
     trials = list(accuracy.trials())
     for operation in operations():
         own = [variant for problem, variant in trials if operation_of(problem) is operation]
-        by_default = {route.name for route in operation.routes} - {"wgmma"}
-        assert {v.routes[0].name for v in own} == by_default
+        assert {v.routes[0].name for v in own} == {route.name for route in operation.routes}
         assert {name for v in own for name in v.rewrites} == set(operation.rewrites)
     to_cudnn = (variant for _, variant in trials if variant.routes[0].name == "cudnn")
     families = {v.routes[0].describe(v.problem, Options(), {}).family for v in to_cudnn}

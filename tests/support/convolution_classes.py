@@ -104,8 +104,7 @@ def any_wide(rng):
         batch=2,
     )
     shifted = tuple(low + pick(rng, 0, 0, 0, -1, 2) for low in problem.low)
-    is_last = problem.channels_last and pick(rng, True, True, False)
-    return dataclasses.replace(problem, low=shifted, features_last=is_last)
+    return dataclasses.replace(problem, low=shifted, features_last=problem.channels_last)
 
 
 def large_windows(rng):

@@ -10,7 +10,6 @@ from jax_cudnn_ops.core.operation import reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Slicing
 from jax_cudnn_ops.ops.convolution.routes import wgmma
-from jax_cudnn_ops.ops.convolution.routes.wgmma_tilings import ranked_tilings
 from jax_cudnn_ops.tuning.choice import Choice
 
 from support import ON_GPU, host, pick
@@ -25,8 +24,7 @@ FEW_MULTIPROCESSORS = DeviceModel(multiprocessors=3)
 def tilings_of(problem, hardware=FEW_MULTIPROCESSORS):
     if problem.is_empty or wgmma.ROUTE.refusal(problem, OPTIONS):
         return []
-    constants = wgmma.ROUTE.call(problem, OPTIONS, {}).attributes
-    return ranked_tilings(problem, constants, hardware, OPTIONS.workspace_limit)
+    return [each.settings for each in wgmma.tilings(problem, hardware, OPTIONS.workspace_limit)]
 
 
 def random_layer(kind, is_fused, rng):
@@ -39,7 +37,10 @@ def random_layer(kind, is_fused, rng):
             problem = dataclasses.replace(problem, padding_mode=mode)
         problem = with_random_programs(problem, rng) if is_fused else problem
         if tilings := tilings_of(problem):
-            return problem, pick(rng, *tilings)
+            tiling = dict(pick(rng, *tilings))
+            for name in {"STAGED", "OPERAND_STAGES"} & set(tiling):
+                tiling[name] *= pick(rng, 1, 1, 0)
+            return problem, tiling
 
 
 def random_call(kind, rng):

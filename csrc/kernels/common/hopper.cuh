@@ -49,6 +49,26 @@ inline int Opaque(int value) {
   return value;
 }
 
+// Keeps an address in registers, which would else be worked out again for each access.
+template <typename T>
+T* Opaque(T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
+// Predicated, where the compiler would branch around all the work that gives the value.
+inline void StoreIf(bool wanted, void* at, uint32 word) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.b32 [%1], %2;\n}" ::"r"(int(wanted)),
+      "l"(at), "r"(word));
+}
+inline void StoreIf(bool wanted, void* at, float first, float second) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %0, 0;\n@p st.global.v2.f32 [%1], {%2,%3};\n}" ::"r"(
+          int(wanted)),
+      "l"(at), "f"(first), "f"(second));
+}
+
 // All of a warpgroup's threads must call these.
 template <int kCount>
 void ShrinkRegisters() {

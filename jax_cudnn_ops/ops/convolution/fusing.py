@@ -6,7 +6,7 @@ from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.convolution.rewrites.decomposition import as_circular_forward
-from jax_cudnn_ops.ops.convolution.routes import direct, kernels, tensor_core
+from jax_cudnn_ops.ops.convolution.routes import direct, kernels, tensor_core, wgmma
 
 
 def own_kernel_competes(problem: Convolution, options: Options) -> bool:
@@ -14,7 +14,8 @@ def own_kernel_competes(problem: Convolution, options: Options) -> bool:
     step = as_circular_forward(problem)
     seen = step.problem if step else problem
     assert isinstance(seen, Convolution)
-    return tensor_core.competes(seen, options) or direct.expected_to_win(seen, options)
+    competing = wgmma.competes, tensor_core.competes, direct.expected_to_win
+    return any(competes(seen, options) for competes in competing)
 
 
 def _xla_fuses(problem: Convolution) -> bool:
@@ -31,7 +32,8 @@ def may_gain(problem: Convolution, options: Options, is_ordinary: bool) -> bool:
     if has_only_epilogue and not is_ordinary and kernels.is_large_layer(problem, options):
         return True
     if _xla_fuses(problem):
-        return tensor_core.expected_to_win(replace(problem, epilogue=None), options)
+        bare = replace(problem, epilogue=None)
+        return tensor_core.expected_to_win(bare, options) or wgmma.expected_to_win(problem, options)
     return own_kernel_competes(problem, options)
 
 

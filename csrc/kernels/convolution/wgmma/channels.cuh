@@ -1,6 +1,7 @@
 // Moves some neighbouring channels of one position, and a program's operands for them.
 #pragma once
 
+#include "kernels/common/hopper.cuh"
 #include "kernels/common/pointwise.cuh"
 #include "kernels/convolution/wgmma/slots.cuh"
 
@@ -38,6 +39,11 @@ struct Stored {
   }
 };
 
+template <typename T>
+void ReadInto(T& to, const char* from) {
+  to = *reinterpret_cast<const T*>(from);
+}
+
 // A program's full-size operands, likewise.
 template <typename Of, int kCount, typename Program>
 struct StoredOperands {
@@ -72,23 +78,36 @@ struct StoredOperands {
 };
 
 template <typename Of, typename T>
-void StorePair(T* tensor, int offset, int channel, const float* pair) {
-  tensor += offset + channel * Of::kChannelStride;
+void StorePair(bool exists, T* tensor, int offset, int channel, const float* pair) {
   if constexpr (CHANNELS_LAST && sizeof(T) == 2) {
-    *reinterpret_cast<uint32*>(tensor) = Pair(T(), pair[0], pair[1]);
-  } else if constexpr (CHANNELS_LAST) {
-    Store<2>(tensor, pair);
-  } else {
+    StoreIf(exists, Opaque(tensor + channel) + offset, Pair(T(), pair[0], pair[1]));
+  } else if constexpr (CHANNELS_LAST && sizeof(T) == 4) {
+    StoreIf(exists, Opaque(tensor + channel) + offset, pair[0], pair[1]);
+  } else if (exists) {
+    tensor += offset + channel * Of::kChannelStride;
     tensor[0] = T(pair[0]), tensor[Of::kChannelStride] = T(pair[1]);
   }
 }
 
-// Loads the operands for each channel, or for each sample and channel. They serve many positions.
-template <Extent kExtent, typename Of, typename Program, int kCount>
-void LoadOperands(const Program& program, int sample, int channel, Operands<Program, kCount>& to) {
-  program.ForOperands([&](auto port, const auto* tensor) {
-    if constexpr (decltype(port)::extent == kExtent) {
-      LoadNumbers<kCount>(tensor + sample * Of::kChannels + channel, true, to.at[port.place]);
-    }
-  });
-}
+// A program's operands for each channel, and for each sample and channel. They serve many slots.
+template <typename Of, int kCount, typename Program>
+struct SmallOperands {
+  Operands<Program, kCount> operands{};
+  int begin = 0, end = 0;  // Of those slots.
+
+  void LoadFor(const Program& program, int slot, int channel) {
+    if (Program::kInputs == 1 + Program::kFullOperands ||
+        (slot < end && (!Program::kSampleOperands || slot >= begin)))
+      return;
+    const int sample =
+        Program::kSampleOperands ? min(int(uint32(slot) / kSampleSlots), BATCH - 1) : BATCH - 1;
+    program.ForOperands([&](auto port, const auto* tensor) {
+      if constexpr (decltype(port)::extent != kFull) {
+        LoadNumbers<kCount>(tensor + (port.extent == kSample) * sample * Of::kChannels + channel,
+                            true, operands.at[port.place]);
+      }
+    });
+    begin = sample * kSampleSlots;
+    end = sample < BATCH - 1 ? (sample + 1) * kSampleSlots : 0x7fffffff;
+  }
+};

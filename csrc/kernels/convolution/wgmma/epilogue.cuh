@@ -1,7 +1,7 @@
 // Takes a warpgroup's sums through the epilogue, to global memory.
 #pragma once
 
-#include "kernels/convolution/wgmma/gather.cuh"
+#include "kernels/convolution/wgmma/epilogue_operands.cuh"
 
 constexpr int kSegments = COLUMNS / kSegmentSlots;
 constexpr int kThreadSlots = kSegmentSlots / 4;  // Of a segment.
@@ -37,17 +37,21 @@ inline Moments<2> MomentsOf(const Sums& values, const int (&offsets)[kThreadSlot
 // Runs the epilogue in place on the first segment of `sums`, and stores the results.
 template <typename Totals>
 void FinishSegment(const Epilogue& epilogue, Operands<Epilogue, 2> operands,
-                   const SegmentOffsets<Results>& located, int channel, bool is_channel, Sums& sums,
-                   Totals& totals, Element* result) {
+                   const StagedOperands& staged, int segment, int channel, bool is_channel,
+                   Sums& sums, Totals& totals, Element* result) {
   // So many positions' loads are in flight together.
-  constexpr int kWords = Epilogue::kFullOperands * (CHANNELS_LAST ? sizeof(Element) / 2 : 2);
-  constexpr int kBatch = kWords > 4 ? 2 : kWords > 2 ? 4 : kWords == 1 ? 16 : 8;
+  constexpr int kBatch = OPERAND_STAGES || Epilogue::kFullOperands < 2
+                             ? StagedOperands::kThreadSlots
+                         : Epilogue::kFullOperands < 3 ? 4
+                                                       : 2;
+  const SegmentOffsets<Results> located(staged.first_slot + segment * kSegmentSlots, staged.phase);
   int offsets[kThreadSlots];
   UNROLLED for (int first = 0; first < kThreadSlots; first += kBatch) {
     StoredOperands<Results, 2, Epilogue> full[kBatch];
+    if constexpr (OPERAND_STAGES > 0) staged.Take(epilogue, 2 * segment + first / kBatch, full);
     UNROLLED for (int i = first; i < first + kBatch; ++i) {
       offsets[i] = located(i / 2, i % 2);
-      full[i - first].Load(epilogue, offsets[i], channel);
+      if (!OPERAND_STAGES) full[i - first].Load(epilogue, offsets[i], channel);
     }
     UNROLLED for (int i = first; i < first + kBatch; ++i) {
       const bool exists = offsets[i] != kAbsent;
@@ -58,12 +62,12 @@ void FinishSegment(const Epilogue& epilogue, Operands<Epilogue, 2> operands,
         sums[SumIndex(i, c)] = outputs.at[0][c];
         if constexpr (MOMENTS == 0) AddElement(totals, c, outputs, c, exists);
       }
-      if (!(exists & is_channel)) continue;
-      StorePair<Results>(result, offsets[i], channel, outputs.at[0]);
+      StorePair<Results>(exists & is_channel, result, offsets[i], channel, outputs.at[0]);
       epilogue.ForExtras([&](auto port, auto* tensor) {
         using Given = decltype(port);
         if constexpr (Given::extent == kFull) {
-          StorePair<Results>(tensor, offsets[i], channel, outputs.at[Given::place]);
+          StorePair<Results>(exists & is_channel, tensor, offsets[i], channel,
+                             outputs.at[Given::place]);
         }
       });
     }
@@ -87,26 +91,40 @@ inline void WritePartials(EpilogueSums<2>& totals, int slot, int phase, int chan
   totals = {};
 }
 
-// `channel` is the first of the thread's two.
-inline void Finish(const Epilogue& epilogue, int first_slot, int phase, int channel, Sums& sums,
-                   Element* result, char* workspace) {
-  const bool is_channel = Results::kChannels % kBlockChannels == 0 || channel < Results::kChannels;
-  channel = is_channel ? channel : 0;
-  Operands<Epilogue, 2> operands{};
-  LoadOperands<kChannel, Results>(epilogue, 0, channel, operands);
-  EpilogueSums<2> totals{};
-  // A long program is compiled for one segment, and the sums move down past it.
-  constexpr int kUnroll = Epilogue::kIsBare && MOMENTS == 0 ? kSegments : 1;
-#pragma unroll kUnroll
-  for (int segment = 0; segment < kSegments; ++segment) {
-    const int slot = first_slot + segment * kSegmentSlots;
-    const int sample = min(slot / kSampleSlots, BATCH - 1);
-    LoadOperands<kSample, Results>(epilogue, sample, channel, operands);
-    FinishSegment(epilogue, operands, {slot, phase}, channel, is_channel, sums, totals, result);
-    if (kEpilogueSumBytes > 0 && (kSumsBySample || segment == kSegments - 1)) {
-      WritePartials(totals, slot, phase, channel, is_channel, workspace);
-    }
-    UNROLLED for (int i = 2 * kThreadSlots; i < COLUMNS / 2; ++i)
-      sums[i - 2 * kThreadSlots] = sums[i];
+// Made before a tile's products, so that its loads arrive meanwhile.
+struct Finisher {
+  const Epilogue epilogue;
+  const StagedOperands staged;
+  const bool is_channel;
+  const int channel;  // The first of the thread's two.
+  SmallOperands<Results, 2, Epilogue> small;
+
+  Finisher(const Epilogue& epilogue, int first_slot, int phase, int own)
+      : epilogue(epilogue),
+        staged{first_slot, phase, own / 16 * 16},
+        is_channel(Results::kChannels % kBlockChannels == 0 || own < Results::kChannels),
+        channel(is_channel ? own : 0) {
+    small.LoadFor(epilogue, first_slot, channel);
+    UNROLLED for (int part = 0; part < OPERAND_STAGES; ++part)
+      staged.Start(epilogue, part);
   }
-}
+
+  void Finish(Sums& sums, Element* result, char* workspace) {
+    EpilogueSums<2> totals{};
+    // A long program is compiled for one segment, and the sums move down past it.
+    constexpr int kUnroll =
+        Epilogue::kSteps < 6 && !Epilogue::kFullOperands && MOMENTS == 0 ? kSegments : 1;
+#pragma unroll kUnroll
+    for (int segment = 0; segment < kSegments; ++segment) {
+      const int slot = staged.first_slot + segment * kSegmentSlots;
+      if (Epilogue::kSampleOperands) small.LoadFor(epilogue, slot, channel);
+      FinishSegment(epilogue, small.operands, staged, segment, channel, is_channel, sums, totals,
+                    result);
+      if (kEpilogueSumBytes > 0 && (kSumsBySample || segment == kSegments - 1)) {
+        WritePartials(totals, slot, staged.phase, channel, is_channel, workspace);
+      }
+      UNROLLED for (int i = 2 * kThreadSlots; i < COLUMNS / 2; ++i)
+        sums[i - 2 * kThreadSlots] = sums[i];
+    }
+  }
+};

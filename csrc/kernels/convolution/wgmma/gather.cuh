@@ -11,7 +11,7 @@ using Sources = Tensor<BACKWARD ? FEATURES : CHANNELS, kSourcePlane>;
 using Results = Tensor<BACKWARD ? CHANNELS : FEATURES, kResultPlane>;
 
 constexpr WgmmaLayout kLayout(kSlots, kIsF32, kTaps, Sources::kChannels, Results::kChannels, BLOCKS,
-                              COLUMNS, STAGES, FILTER_STAGES);
+                              COLUMNS, STAGES, FILTER_STAGES, OPERAND_STAGES* EPILOGUE_BYTES);
 constexpr int kBlockChannels = BLOCKS * kChunkChannels;
 constexpr int64 kRangesStart = kLayout.ranges, kSumsStart = kLayout.sums;
 static_assert(kLayout.shared_bytes <= SHARED_BYTES);

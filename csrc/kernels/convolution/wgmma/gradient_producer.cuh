@@ -3,10 +3,7 @@
 
 #include "kernels/convolution/wgmma/gradient.cuh"
 
-#ifndef REGS
-#define REGS 44
-#endif
-constexpr int kLoadingRegisters = REGS;  // What the sums leave.
+constexpr int kLoadingRegisters = 44;  // What the sums leave.
 
 struct GradientProducer {
   template <typename Convert>
@@ -29,8 +26,14 @@ struct GradientProducer {
   PlainSums<kOutputSums, kCount> sums = {};
   // Loading a program's operands would wait for all the copies in flight, so these are kept.
   OfImage<HalvesFor<Prologue>> kept_image{image, prologue, unit.channel, int(threadIdx.x)};
-  Summing kept_output{output, output_prologue, unit.feature, int(threadIdx.x)};
+  Summing kept_output{output, output_prologue, unit.feature, Mirrored()};
   int turn = 0;  // Which of the three tiles' offsets are this one's.
+
+  // For the output. The threads that take a last, short run are then not those that do for the
+  // image.
+  static int Mirrored() {
+    return (kThreadsPerBlock - 32) - threadIdx.x / 32 * 32 + threadIdx.x % 32;
+  }
 
   // The halo's, and then the output's.
   int* Offsets(int ahead) const {
@@ -59,35 +62,39 @@ struct GradientProducer {
       __syncthreads();
       OfImage<ForImage>(image, prologue, unit.channel, threadIdx.x)
           .Stage(SwizzledSharedMemory() + kStagedImage, Offsets(0));
-      OfOutput<ForOutput>(output, output_prologue, unit.feature, threadIdx.x)
+      OfOutput<ForOutput>(output, output_prologue, unit.feature, Mirrored())
           .Stage(SwizzledSharedMemory() + kStagedOutput, Offsets(0) + kHaloRows);
     } else {
       __syncthreads();
     }
   }
 
-  template <typename Convert>
-  void FillImage(uint32 stage, int tile, Convert convert) {
-    OfImage<Convert> producer(image, prologue, unit.channel, threadIdx.x);
-    Fill(Kept(producer, kept_image), stage, kStagedImage, tile, 0, convert, Nothing());
-  }
-
-  template <typename Convert>
-  void FillOutput(uint32 stage, int tile, Convert convert, bool is_summed) {
-    constexpr bool kIsTf32 = kMatrices<Convert> > 1;
-    OfOutput<Convert> producer(output, output_prologue, unit.feature, threadIdx.x);
-    Fill(Kept(producer, kept_output), stage + Stage<kIsTf32>::Output(0), kStagedOutput, tile,
-         kHaloRows, convert, [&](const auto& outputs, bool exists) {
-           UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
-             MultiplyAddIf(exists & is_summed, outputs.Term(e / kCount, e % kCount), 1,
-                           sums.at[e / kCount][e % kCount]);
-         });
+  // It calls progress(step, steps) at even intervals.
+  template <typename ForImage, typename ForOutput, typename Progress>
+  void Fill(uint32 stage, int tile, ForImage for_image, ForOutput for_output, bool is_summed,
+            Progress progress) {
+    constexpr bool kIsTf32 = kMatrices<ForImage> > 1;
+    OfImage<ForImage> of_image(image, prologue, unit.channel, threadIdx.x);
+    OfOutput<ForOutput> of_output(output, output_prologue, unit.feature, Mirrored());
+    constexpr int kImageSteps = STAGED ? of_image.kRuns : 1,
+                  kSteps = kImageSteps + (STAGED ? of_output.kRuns : 1);
+    FillOne(
+        Kept(of_image, kept_image), stage, kStagedImage, tile, 0, for_image,
+        [&](int step) { progress(step, kSteps); }, Nothing());
+    FillOne(
+        Kept(of_output, kept_output), stage + Stage<kIsTf32>::Output(0), kStagedOutput, tile,
+        kHaloRows, for_output, [&](int step) { progress(kImageSteps + step, kSteps); },
+        [&](const auto& outputs, bool exists) {
+          UNROLLED for (int e = 0; e < !kIsTf32 * kOutputSums * kCount; ++e)
+            MultiplyAddIf(exists & is_summed, outputs.Term(e / kCount, e % kCount), 1,
+                          sums.at[e / kCount][e % kCount]);
+        });
   }
 
   // Adds up the threads' sums of the output's prologue, in the stages.
   void WriteSums(float* partials) const {
     float* const shared = reinterpret_cast<float*>(SwizzledSharedMemory() + kControlBytes);
-    const int own = threadIdx.x;
+    const int own = Mirrored();
     UNROLLED for (int sum = 0; sum < kOutputSums; ++sum) {
       __syncthreads();
       UNROLLED for (int e = 0; e < kCount; ++e)
@@ -103,14 +110,8 @@ struct GradientProducer {
   }
 
  private:
-#ifndef KEEP
-#define KEEP 32
-#endif
-  static constexpr bool kKeeps =
-      STAGED && (Prologue::kInputs - 1 - Prologue::kFullOperands + OutputPrologue::kInputs - 1 -
-                 OutputPrologue::kFullOperands) *
-                        (CHANNELS_LAST ? 4 : 8) <=
-                    KEEP;
+  static constexpr bool kKeeps = STAGED && Prologue::kInputs + OutputPrologue::kInputs <= 11;
+
   template <typename Own>
   static Own& Kept(Own& fresh, Own& kept) {
     return kKeeps ? kept : fresh;
@@ -120,14 +121,15 @@ struct GradientProducer {
     return fresh;
   }
 
-  template <typename Own, typename Convert, typename Add>
-  void Fill(Own& producer, uint32 to, int staged, int tile, int first_row, Convert convert,
-            Add add) const {
+  template <typename Own, typename Convert, typename Before, typename Add>
+  void FillOne(Own& producer, uint32 to, int staged, int tile, int first_row, Convert convert,
+               Before before, Add add) const {
     if constexpr (STAGED) {
       WaitForCopies<1>();
       producer.Fill(to, SwizzledSharedMemory() + staged, tile * TILE, Offsets(0) + first_row,
-                    Offsets(1) + first_row, convert, add);
+                    Offsets(1) + first_row, convert, before, add);
     } else {
+      before(0);
       producer.Own::Base::template Fill<kLoadingRegisters>(to, tile * TILE, Offsets(0) + first_row,
                                                            convert, Nothing(), add);
     }

@@ -12,6 +12,14 @@ Pointwise ProgramOf(const Attributes& attributes, const std::string& name) {
   return attributes.Has(name) ? Pointwise::Decode(attributes.List(name)) : Pointwise();
 }
 
+int64_t FullOperandBytes(const Pointwise& program) {
+  int64_t bytes = 0;
+  for (const auto& [extent, dtype] : program.operands) {
+    if (extent == Extent::kFull) bytes += Slice(dtype, {1}).element_bytes;
+  }
+  return bytes;
+}
+
 struct Wgmma : Convolution {
   Wgmma(Constants& constants, const Attributes& attributes)
       : Convolution(constants),
@@ -19,7 +27,6 @@ struct Wgmma : Convolution {
         strip(constants.Number("STRIP", 1, kLongestWgmmaAxis)),
         pads_with_zeros(PaddingMode(constants) == 0) {
     RequireTensorCoreType();
-    constants.Number("FEATURES_LAST", 0, 1);
     Require(attributes.Text("INDEX") == "int32", "wgmma takes tensors under 2^30 elements");
     Require(widths[0] == 1 && widths[1] % 8 == 0 && widths[2] % 8 == 0,
             "wgmma takes one group, whose widths are multiples of 8");
@@ -77,10 +84,20 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
   Require(columns % kSegmentSlots == 0, "COLUMNS must be a multiple of 64");
   const int64_t sources = of.widths[of.backward ? 2 : 1], results = of.widths[of.backward ? 1 : 2];
   Require(sources * Product(of.window) <= kMostSummedProducts, "a sum has too many products");
-  const WgmmaLayout layout(slots, of.x.element_bytes == 4, Product(of.window), sources, results,
-                           constants.Number("BLOCKS", 1, 2), columns,
-                           constants.Number("STAGES", 2, 4),
-                           constants.Number("FILTER_STAGES", 2, 18));
+  const Pointwise epilogue = ProgramOf(attributes, "EPILOGUE");
+  const int64_t operand_stages = constants.Number("OPERAND_STAGES", 0, of.channels_last * 4);
+  Require(!operand_stages || std::ranges::all_of(epilogue.operands,
+                                                 [](const Pointwise::Tensor& each) {
+                                                   return each.extent != Extent::kFull ||
+                                                          each.dtype.ends_with("16") ||
+                                                          each.dtype == "float32";
+                                                 }),
+          "OPERAND_STAGES hold 16-bit floats and f32");
+  constants.Define("EPILOGUE_BYTES", FullOperandBytes(epilogue));
+  const WgmmaLayout layout(
+      slots, of.x.element_bytes == 4, Product(of.window), sources, results,
+      constants.Number("BLOCKS", 1, 2), columns, constants.Number("STAGES", 2, 4),
+      constants.Number("FILTER_STAGES", 2, 18), operand_stages * FullOperandBytes(epilogue));
   Require(layout.shared_bytes <= kMostWgmmaSharedBytes, "the halo is too large for shared memory");
   const int64_t items = Product({layout.tiles, layout.blocks});
   Require(items <= kMostIndexed, "there are too many tiles");
@@ -100,17 +117,10 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t channel_blocks = constants.Number("CHANNEL_BLOCKS", 1, 3);
   Require(tile % 64 == 0, "TILE must be a multiple of 64");
   Require(channel_blocks == 1 || channel_blocks == runs, "CHANNEL_BLOCKS must be 1 or RUNS");
-  const bool is_staged = constants.Number("STAGED", 0, 1);
+  const bool is_staged = constants.Number("STAGED", 0, of.channels_last);
   const auto staged_bytes = [&](const std::string& program, const std::string& name) {
-    int64_t bytes = 0;
-    const auto add = [&](int64_t more) {
-      Require(!is_staged || of.channels_last || more >= 4, "STAGED copies take at least 4 bytes");
-      bytes += is_staged * more;
-    };
-    add(of.x.element_bytes);
-    for (const auto& [extent, dtype] : ProgramOf(attributes, program).operands) {
-      if (extent == Extent::kFull) add(Slice(dtype, {1}).element_bytes);
-    }
+    const int64_t bytes =
+        is_staged * (of.x.element_bytes + FullOperandBytes(ProgramOf(attributes, program)));
     constants.Define(name, bytes);
     return bytes;
   };
@@ -125,6 +135,7 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   launch.stages[1].function = "wgmma_add";
   launch.stages[1].blocks = CeilDiv(launch.stages[1].blocks, 4);
   const int64_t splits = launch.stages[0].scalars[0], tiles = CeilDiv(layout.tiles, splits);
+  Require(splits <= layout.tiles, "there are more splits than tiles");
   Require(tiles * tile <= kMostSummedProducts, "a block has too many slots to sum");
   // Each block lists the tiles that it defers.
   const int64_t listed = Product({layout.units, layout.tiles});

@@ -11,6 +11,7 @@
 constexpr int kRowBytes = 128, kAtomRows = 8;  // The swizzle repeats after that many rows.
 constexpr int kChunkChannels = 64;             // In 16 bits. It is also the rows of a product.
 constexpr int kSegmentSlots = 64;              // The epilogue takes so many at a time.
+constexpr int kOperandStageSlots = 32;
 constexpr int kControlBytes = 1024;  // For the barriers, and what the warps tell each other.
 constexpr int kFilterStageBytes = kChunkChannels * kRowBytes;
 
@@ -89,7 +90,7 @@ struct WgmmaLayout {
 
   constexpr WgmmaLayout(const SlotLayout& slots, bool is_f32, int64 taps, int64 source_channels,
                         int64 result_channels, int64 channel_blocks, int64 columns, int64 stages,
-                        int64 filter_stages)
+                        int64 filter_stages, int64 staged_bytes)
       : tile(2 / channel_blocks * columns),
         tiles(CeilDiv(slots.total, tile)),
         blocks(CeilDiv(result_channels, channel_blocks * kChunkChannels)),
@@ -97,7 +98,8 @@ struct WgmmaLayout {
         chunks(CeilDiv(source_channels, kChunkChannels)),
         halo_rows(slots.HaloRows(tile)),
         stage_bytes(halo_rows * kRowBytes),
-        offsets(kControlBytes + stages * stage_bytes + filter_stages * kFilterStageBytes),
+        operands(kControlBytes + stages * stage_bytes + filter_stages * kFilterStageBytes),
+        offsets(operands + 2 * kChunkChannels * kOperandStageSlots * staged_bytes),
         shared_bytes(offsets + 2 * 4 * halo_rows),
         tf32_filter(rows * chunks * taps * kRowBytes),
         ranges(tf32_filter * (is_f32 ? 3 : 1)),
@@ -106,7 +108,9 @@ struct WgmmaLayout {
   int64 tile, tiles;   // Its slots, and how many there are.
   int64 blocks, rows;  // Of result channels. The rows include those that fill up the last block.
   int64 chunks, halo_rows, stage_bytes;
-  int64 offsets, shared_bytes;  // Shared memory ends with the offsets of two halos' rows.
+  // After the stages, shared memory has the epilogue's operands, and the offsets of two halos'
+  // rows.
+  int64 operands, offsets, shared_bytes;
   // Where these start in the workspace, after the 16-bit filter.
   int64 tf32_filter, ranges, sums;
 };

@@ -77,8 +77,7 @@ struct Producer {
   const int group = CHANNELS_LAST ? thread / kVectors : thread % kGroups;
   bool is_channel;
   int channel;
-  Operands<Program, kCount> operands{};
-  int held_sample = -1;  // Whose operands those are.
+  SmallOperands<Of, kCount, Program> small;
 
   // The matrices start at channel `first`.
   Producer(const Element* tensor, const Program& program, int first, int thread)
@@ -92,11 +91,12 @@ struct Producer {
     return CHANNELS_LAST ? group * kVectors + vector : vector * kGroups + group;
   }
 
-  // Where its vector of a row lies, in matrices that start at `to`.
-  uint32 Place(uint32 to, int row) const {
+  // Where its vector lies in matrices at `to`, for the `i`th of an aligned run of rows from `row`.
+  uint32 Place(uint32 to, int row, int i) const {
     const int byte = vector % kRowVectors * kCount * kOperandBytes;
-    return to + (vector / kRowVectors * kRows + row) * kRowBytes +
-           (byte ^ row % uint32(kAtomRows) * 16);
+    const uint32 first = to + (vector / kRowVectors * kRows + row) * kRowBytes +
+                         (byte ^ row % uint32(kAtomRows) * 16);
+    return (first ^ i * 16) + i * kRowBytes;
   }
 
   // Runs the program, and stores the result or zeros. It also calls add(outputs, exists).
@@ -104,8 +104,8 @@ struct Producer {
   void Put(uint32 place, Loaded& loaded, bool exists, const Convert& convert, Add add) {
     float values[kCount];
     loaded.stored.Widen(values);
-    loaded.full.Widen(program, operands);
-    const Outputs<Program, kCount> outputs(operands, values);
+    loaded.full.Widen(program, small.operands);
+    const Outputs<Program, kCount> outputs(small.operands, values);
     add(outputs, exists);
     uint32 words[kCount * kOperandBytes / 4];
     if constexpr (Program::kIsIdentity && kWords == 4 && kCount == 8) {
@@ -120,17 +120,10 @@ struct Producer {
   // Calls visit(begin, end) for the rows that share their operands, which it has loaded.
   template <typename Visit>
   void ForSamples(int first_slot, Visit visit) {
-    if (held_sample < 0) LoadOperands<kChannel, Of>(program, 0, channel, operands);
 #pragma unroll 1
     for (int begin = 0, end = kRows; begin < kRows; begin = end) {
-      if constexpr (Program::kSampleOperands > 0) {
-        const int sample = min(int(uint32(first_slot + begin) / kSampleSlots), BATCH - 1);
-        end = sample < BATCH - 1 ? min((sample + 1) * kSampleSlots - first_slot, kRows) : kRows;
-        if (sample != held_sample) LoadOperands<kSample, Of>(program, sample, channel, operands);
-        held_sample = sample;
-      } else {
-        held_sample = 0;
-      }
+      small.LoadFor(program, first_slot + begin, channel);
+      if (Program::kSampleOperands) end = min(small.end - first_slot, kRows);
       visit(begin, end);
     }
   }
@@ -142,7 +135,7 @@ struct Producer {
             Add add) {
     constexpr int kRoom = kRegisters - Lesser(Greater(Program::kSteps - 3, 0) * 6, 24) -
                           kCount * (Program::kInputs - 1 - Program::kFullOperands + Program::kSums);
-    constexpr int kMost = Greater(kRoom / (kWords * (1 + Program::kFullOperands)), 2);
+    constexpr int kMost = Lesser(Greater(kRoom / (kWords * (1 + Program::kFullOperands)), 2), 16);
     // ptxas tracks all these loads by one counter, so none can stay in flight from round to round.
     constexpr int kRun = CHANNELS_LAST ? kMost >= 12 ? 4 : 2 : 1,
                   kAllRuns = CeilDiv(kRows, kRun * kGroups);
@@ -167,10 +160,25 @@ struct Producer {
         });
         if (start == 0) meanwhile();
         for_runs([&](int n, int row, int i, int offset) {
-          Put((Place(to, row) ^ i * 16) + i * kRowBytes, loaded[n],
-              is_channel & (offset != kAbsent), convert, add);
+          Put(Place(to, row, i), loaded[n], is_channel & (offset != kAbsent), convert, add);
         });
       }
     });
+  }
+
+  // The same for what needs no converting, by copies that take no registers.
+  void Copy(uint32 to, const int* offsets) const {
+    constexpr int kRun = 4;
+    char* const shared = SwizzledSharedMemory() - SharedAddress(SwizzledSharedMemory());
+    UNROLLED for (int run = 0; run < CeilDiv(kRows, kRun * kGroups); ++run) {
+      const int row = (run * kGroups + group) * kRun;
+      if (row >= kRows) break;
+      const auto own = Load<kRun>(offsets + row);
+      UNROLLED for (int i = 0; i < kRun; ++i) {
+        CopyAsync<16>(shared + Place(to, row, i), tensor + (own[i] + channel),
+                      is_channel & (own[i] != kAbsent));
+      }
+    }
+    CommitCopies();
   }
 };

@@ -131,7 +131,6 @@ struct SegmentOffsets {
 };
 
 constexpr int FilterIndex(int feature, int channel, int tap) {
-  if (FEATURES_LAST) return (tap * CHANNELS + channel) * FEATURES + feature;
-  if (CHANNELS_LAST) return (feature * kTaps + tap) * CHANNELS + channel;
+  if (CHANNELS_LAST) return (tap * CHANNELS + channel) * FEATURES + feature;
   return (feature * CHANNELS + channel) * kTaps + tap;
 }

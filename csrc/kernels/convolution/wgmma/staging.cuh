@@ -11,45 +11,66 @@ struct StagingProducer : Producer<kThreads, kMatrices, kRows, Of, Program, Conve
   using Base = Producer<kThreads, kMatrices, kRows, Of, Program, Convert>;
   using Base::Base, Base::kCount, Base::kGroups, Base::kVectors, typename Base::Loaded;
 
+#ifndef RUN
+#define RUN 2
+#endif
+  // A run is some neighbouring rows, which are of one sample.
+  static constexpr int kRun = Program::kSteps > 12 ? 1 : RUN, kRunRows = kRun * kGroups;
+  static constexpr int kRuns = CeilDiv(kRows, kRunRows);
+
   // Starts to copy a first tile.
   void Stage(char* staged, const int* offsets) const {
 #pragma unroll 1
-    for (int row = this->group; row < kRows; row += kGroups) Copy(staged, row, 0, offsets[row]);
+    for (int run = 0; run < kRuns && FirstRow(run) < kRows; ++run)
+      Copy(staged, run, Load<kRun>(offsets + FirstRow(run)));
     CommitCopies();
   }
 
-  // Converts the tile that has arrived, and starts to copy the one that `next` locates.
-  template <typename Add>
+  // Converts the tile that has arrived, and starts to copy the one that `next` locates. All threads
+  // call before(run).
+  template <typename Before, typename Add>
   void Fill(uint32 to, char* staged, int first_slot, const int* offsets, const int* next,
-            Convert convert, Add add) {
-#ifndef TURNS
-#define TURNS 3
-#endif
-    constexpr int kTurns = Program::kSteps > 12 ? 1 : Lesser(TURNS, kRows / kGroups);
-    this->ForSamples(first_slot, [&](int begin, int end) {
-      int row = this->group;
-      if (Program::kSampleOperands) row += (begin + kGroups - 1 - row) / uint32(kGroups) * kGroups;
-#pragma unroll 1
-      for (; kTurns > 1 && row + (kTurns - 1) * kGroups < end; row += kTurns * kGroups) {
-        Take<kTurns>(to, staged, row, offsets, next, convert, add);
+            Convert convert, Before before, Add add) {
+    constexpr int kUnroll = Base::kOperandBytes == 2 ? kRuns : 1;
+    if (!Program::kSampleOperands) this->small.LoadFor(this->program, 0, this->channel);
+#pragma unroll kUnroll
+    for (int run = 0; run < kRuns; ++run) {
+      before(run);
+      const int row = FirstRow(run);
+      if ((run + 1) * kRunRows > kRows && row >= kRows) break;
+      if (Program::kSampleOperands)
+        this->small.LoadFor(this->program, first_slot + row, this->channel);
+      const auto own = Load<kRun>(offsets + row), later = Load<kRun>(next + row);
+      Loaded loaded[kRun];
+      UNROLLED for (int i = 0; i < kRun; ++i)
+        ForPacks(staged, run, i, loaded[i],
+                 [](auto& pack, const char* at, const void*, int) { ReadInto(pack, at); });
+      UNROLLED for (int i = 0; i < kRun; ++i) {
+        const uint32 place = kRunRows % kAtomRows
+                                 ? this->Place(to, row, i)
+                                 : this->Place(to, FirstRow(0), i) + run * kRunRows * kRowBytes;
+        // What is absent has been staged as zeros.
+        this->Put(place, loaded[i], Program::kIsBare || this->is_channel & (own[i] != kAbsent),
+                  convert, add);
       }
-#pragma unroll 1
-      for (; row < end; row += kGroups) Take<1>(to, staged, row, offsets, next, convert, add);
-    });
+      Copy(staged, run, later);
+    }
     CommitCopies();
   }
 
  private:
-  // Calls visit(pack, where it is staged, tensor, channel) for each access of a row, `turn`s on.
+  int FirstRow(int run) const { return run * kRunRows + this->group * kRun; }
+
+  // Calls visit(pack, where it is staged, tensor, channel) for each access of a run's `i`th row.
   template <typename Visit>
-  void ForPacks(char* staged, int row, int turn, Loaded& loaded, Visit visit) const {
-    const int index = CHANNELS_LAST ? row * kVectors + this->vector : this->vector * kRows + row;
-    const int ahead = turn * (CHANNELS_LAST ? kThreads : kGroups);
+  void ForPacks(char* staged, int run, int i, Loaded& loaded, Visit visit) const {
+    const int first = FirstRow(0) * kVectors + this->vector,
+              ahead = (run * kRunRows + i) * kVectors;
     const auto of_tensor = [&](auto& stored, const auto* tensor) {
-      UNROLLED for (int i = 0; i < kCount; i += stored.kAccess) {
-        auto& pack = stored.packs[i / stored.kAccess];
-        visit(pack, staged + index * sizeof(pack) + ahead * sizeof(pack), tensor,
-              this->channel + i);
+      UNROLLED for (int c = 0; c < kCount; c += stored.kAccess) {
+        auto& pack = stored.packs[c / stored.kAccess];
+        visit(pack, staged + first * sizeof(pack) + ahead * sizeof(pack), tensor,
+              this->channel + c);
         staged += kRows * kVectors * sizeof(pack);
       }
     };
@@ -57,37 +78,13 @@ struct StagingProducer : Producer<kThreads, kMatrices, kRows, Of, Program, Conve
     loaded.full.ForEach(this->program, of_tensor);
   }
 
-  void Copy(char* staged, int row, int turn, int offset) const {
-    Loaded unused;
-    ForPacks(staged, row, turn, unused, [&](auto& pack, char* at, const auto* tensor, int channel) {
-      CopyAsync<sizeof(pack)>(at, tensor + (offset + channel * Of::kChannelStride),
-                              this->is_channel & (offset != kAbsent));
-    });
-  }
-
-  template <int kTurns, typename Add>
-  void Take(uint32 to, char* staged, int row, const int* offsets, const int* next,
-            const Convert& convert, Add add) {
-    Loaded loaded[kTurns];
-    int own[kTurns], later[kTurns];
-    UNROLLED for (int t = 0; t < kTurns; ++t) {
-      ForPacks(staged, row, t, loaded[t],
-               [](auto& pack, const char* at, const void*, int) { Read(at, pack); });
-      own[t] = offsets[row + t * kGroups], later[t] = next[row + t * kGroups];
+  void Copy(char* staged, int run, const Pack<int, kRun>& offsets) const {
+    UNROLLED for (int i = 0; i < kRun; ++i) {
+      Loaded unused;
+      ForPacks(staged, run, i, unused, [&](auto& pack, char* at, const auto* tensor, int channel) {
+        CopyAsync<sizeof(pack)>(at, tensor + (offsets[i] + channel),
+                                this->is_channel & (offsets[i] != kAbsent));
+      });
     }
-    UNROLLED for (int t = 0; t < kTurns; ++t) {
-      const uint32 place = kGroups % kAtomRows ? this->Place(to, row + t * kGroups)
-                                               : this->Place(to, row) + t * kGroups * kRowBytes;
-      // What is absent has been staged as zeros.
-      const bool exists = Program::kIsBare || this->is_channel & (own[t] != kAbsent);
-      this->Put(place, loaded[t], exists, convert, add);
-    }
-    UNROLLED for (int t = 0; t < kTurns; ++t)
-      Copy(staged, row, t, later[t]);
-  }
-
-  template <typename T>
-  static void Read(const char* at, T& to) {
-    to = *reinterpret_cast<const T*>(at);
   }
 };

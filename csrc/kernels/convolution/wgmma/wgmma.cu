@@ -112,10 +112,19 @@ inline void ProduceHalos(Control& control, HaloRing ring, const Prologue& prolog
         ring.WaitUntilEmpty();
       };
       const auto fill = [&](auto convert) {
-        Producer<kProducers, 1, kHaloRows, Sources, Prologue, decltype(convert)>(source, prologue,
-                                                                                 channel, thread)
-            .template Fill<kProducerRegisters - PSPARE>(
-                ring.Buffer(), at.FirstSlot(), offsets[side], convert, meanwhile, Nothing());
+        Producer<kProducers, 1, kHaloRows, Sources, Prologue, decltype(convert)> producer(
+            source, prologue, channel, thread);
+#ifndef COPY
+#define COPY 1
+#endif
+        if constexpr (!kIsF32 && CHANNELS_LAST && Prologue::kIsBare && COPY) {
+          meanwhile();
+          producer.Copy(ring.Buffer(), offsets[side]);
+          WaitForCopies<0>();
+        } else {
+          producer.template Fill<kProducerRegisters - PSPARE>(
+              ring.Buffer(), at.FirstSlot(), offsets[side], convert, meanwhile, Nothing());
+        }
       };
       // The range is known only afterwards, so a scale that no longer suits costs a second fill.
 #pragma unroll 1
@@ -227,6 +236,7 @@ inline void Consume(const Control& control, HaloRing halos, FilterRing filters, 
     UNROLLED for (int c = 0; c < 2 && kIsF32; ++c)
       of_filter[c] =
           reinterpret_cast<const Range*>(workspace + kRangesStart)[channel + c].Exponent(0);
+    Finisher finisher(epilogue, first_slot, item.phase, channel);
     Sums sums = {};
     const auto rescale = [&](int to) {
       UNROLLED for (int c = 0; c < 2; ++c) {
@@ -260,7 +270,7 @@ inline void Consume(const Control& control, HaloRing halos, FilterRing filters, 
       return is_tf32;
     });
     if (kIsF32) rescale(kInTf32);
-    Finish(epilogue, first_slot, item.phase, channel, sums, result, workspace);
+    finisher.Finish(sums, result, workspace);
   });
 }
 

@@ -20,27 +20,33 @@ constexpr bool kHasShortShares = CHANNEL_BLOCKS > 1
                                      : AxisOf(2).Taps(0) % RUNS ||
                                            AxisOf(2).Taps(AxisOf(2).groups - 1) % RUNS;
 
-#ifndef SPLIT
-#define SPLIT 1
-#endif
-template <int kPart, int kRuns = RUNS>
-void StartHalves(uint32 stage, const Share& share, Sums& sums) {
-  if constexpr (kHasShortShares && kRuns > 1) {
-    if (share.runs < kRuns) return StartHalves<kPart, kRuns - 1>(stage, share, sums);
+// A stage's products, which are started in parts.
+struct Products {
+  static constexpr int kPitch = RUNS > 1 ? kRunPitch<false> : kRowBytes, kStepSlots = 16,
+                       kSteps = TILE / kStepSlots;
+  const uint32 a, b;
+  const int runs;
+
+  Products(uint32 stage, const Share& share, bool is_wanted)
+      : a(Uniform(Descriptor(stage + Stage<false>::Output(share.feature_block), kRowBytes))),
+        b(Uniform(Descriptor(stage + TapGroup::Shift(share.h, share.w) * kRowBytes, kPitch))),
+        runs(Uniform(is_wanted ? share.runs : 0)) {}
+
+  template <int kRuns = RUNS>
+  void Start(int part, int parts, Sums& sums) const {
+    if (kHasShortShares ? runs == kRuns : runs) {
+      FenceWgmma();
+      UNROLLED for (int step = 0; step < kSteps; ++step) {
+        const int ahead = step * kStepSlots * kRowBytes / 16;
+        if (step * parts / kSteps == part)
+          MultiplyBlocks<Half, true, kRuns>(a + ahead, b + ahead, kPitch, sums);
+      }
+      CommitWgmma();
+    } else if constexpr (kHasShortShares && kRuns > 1) {
+      Start<kRuns - 1>(part, parts, sums);
+    }
   }
-  constexpr int kPitch = kRuns > 1 ? kRunPitch<false> : kRowBytes, kStepSlots = 16;
-  const uint32 a =
-      Uniform(Descriptor(stage + Stage<false>::Output(share.feature_block), kRowBytes));
-  const uint32 b =
-      Uniform(Descriptor(stage + TapGroup::Shift(share.h, share.w) * kRowBytes, kPitch));
-  FenceWgmma();
-  UNROLLED for (int slot = kPart * TILE / SPLIT; slot < (kPart + 1) * TILE / SPLIT;
-                slot += kStepSlots) {
-    const int ahead = slot * kRowBytes / 16;
-    MultiplyBlocks<Half, true, kRuns>(a + ahead, b + ahead, kPitch, sums);
-  }
-  CommitWgmma();
-}
+};
 
 // wgmma cannot transpose TF32, so each warp loads its own operands for mma.sync: all the features,
 // and 16 channels of each run. A thread's two slots are neighbours, which keeps the loads in
@@ -137,16 +143,32 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
   bool is_pending = false, is_new = true;  // The other stage's products, and this tile.
   producer.Locate(0, tile_at(unit.first)), producer.Locate(1, tile_at(unit.first + 1));
   producer.Restart<ForImage, ForOutput>();
+  int tile = unit.first;
+  // If this loop might be skipped, ptxas waits for each product before it starts the next.
 #pragma unroll 1
-  for (int tile = unit.first; tile < unit.end;) {
+  do {
     const uint32 stage = stages + side * kStageBytes, other = stages + (side ^ 1) * kStageBytes;
     Range ranges[2];
     PinRegisters(sums);
-    if (is_pending && share.runs) StartHalves<0>(other, share, sums);
-    producer.Locate(2, tile_at(tile + 2));
-    producer.FillImage(stage, tile, ForImage{ranges[0], PowerOfTwo(scales.of_image)});
-    if (SPLIT > 1 && is_pending && share.runs) StartHalves<1>(other, share, sums);
-    producer.FillOutput(stage, tile, ForOutput{ranges[1], PowerOfTwo(scales.of_output)}, is_new);
+    const Products products(other, share, is_pending);
+#ifndef EARLY
+#define EARLY 1
+#endif
+#ifndef EVERY
+#define EVERY 1
+#endif
+    producer.Fill(
+        stage, tile, ForImage{ranges[0], PowerOfTwo(scales.of_image)},
+        ForOutput{ranges[1], PowerOfTwo(scales.of_output)}, is_new, [&](int step, int steps) {
+          // A warp stalls if it starts many products at once. They should end before its last step
+          // does.
+          const int parts = STAGED ? Greater((steps - EARLY + EVERY - 1) / EVERY, 1) : steps;
+          if (!STAGED)
+            products.Start(step, parts, sums);
+          else if (step % EVERY == 0 && step / EVERY < parts)
+            products.Start(step / EVERY, parts, sums);
+          if (step == 0) producer.Locate(2, tile_at(tile + 2));
+        });
     FenceAsyncProxy();
     WaitForWgmma<0>();
     PinRegisters(sums);
@@ -158,7 +180,8 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
       is_new = !Uniform(best.Suit(ranges) && kLeastProductExponent <= best.Product() &&
                         best.Product() <= kMostProductExponent);
       if (!is_new) {
-        Rescale(sums, best.Product() - scales.Product()), scales = best;
+        Rescale(sums, best.Product() - scales.Product());
+        scales = best;
         producer.Restart<ForImage, ForOutput>();
         continue;
       }
@@ -166,12 +189,9 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
     if (!is_pending && threadIdx.x == 0) deferred[count] = tile;
     count += !is_pending, side ^= 1, is_new = true, ++tile;
     producer.Advance();
-  }
+  } while (tile < unit.end);
   PinRegisters(sums);
-  if (is_pending && share.runs) {
-    StartHalves<0>(stages + (side ^ 1) * kStageBytes, share, sums);
-    if (SPLIT > 1) StartHalves<1>(stages + (side ^ 1) * kStageBytes, share, sums);
-  }
+  Products(stages + (side ^ 1) * kStageBytes, share, is_pending).Start(0, 1, sums);
   WaitForWgmma<0>();
   PinRegisters(sums);
   Rescale(sums, -scales.Product());
@@ -189,8 +209,7 @@ inline void SumTf32(GradientProducer& producer, const Share& share, uint32 stage
 #pragma unroll 1
   for (int i = 0; i < count; ++i, producer.Advance()) {
     producer.Locate(2, tile(i + 2));
-    producer.FillImage(stages, tile(i), ToTf32());
-    producer.FillOutput(stages, tile(i), ToTf32(), false);
+    producer.Fill(stages, tile(i), ToTf32(), ToTf32(), false, Nothing());
     __syncthreads();
     if (share.runs) AddTf32(stages, producer.Offsets(0) + kHaloRows, share, sums);
     __syncthreads();

@@ -15,13 +15,14 @@ from jax_cudnn_ops.core.problem import FLOATS, lift
 from jax_cudnn_ops.core.route import Origin, Route, first_reason
 from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.routes import direct
+from jax_cudnn_ops.ops.convolution.routes import direct, wgmma, wgmma_costs
 
 _BEST_ALIGNMENT = 16
 _LONGEST_AXIS = 2**30  # Engine 0 counts positions in 32 bits, and then reads out of bounds.
 _MANY_GROUPS = 1000
 # With under 8 channels or features, its engines reach at most this many times our kernels' rate.
 _FEW_CHANNEL_RATE = 40 / 22
+_LEAST_SHARE_OF_ESTIMATE = 0.8  # On a wide layer.
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:
@@ -128,6 +129,8 @@ def _least_us(problem: Convolution, hardware: DeviceModel) -> float:
     if problem.groups >= _MANY_GROUPS and direct.suits(problem):
         # Most engines launch once a group, and recording so many launches takes seconds.
         return problem.groups * hardware.launch_microseconds
+    if wgmma.competes(problem, Options()):
+        return _LEAST_SHARE_OF_ESTIMATE * wgmma_costs.cudnn_us(problem, hardware)
     few_channels = problem.groups == 1 and problem.group_widths[0] < FEW_CHANNELS
     return few_channels * problem.products / (_FEW_CHANNEL_RATE * hardware.products_a_microsecond)
 

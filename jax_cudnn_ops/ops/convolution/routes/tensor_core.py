@@ -17,6 +17,7 @@ from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
 from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
+from jax_cudnn_ops.ops.convolution.routes import wgmma
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     kernel_call,
     programs_fit,
@@ -148,6 +149,8 @@ def _within_limit(problem: Convolution, options: Options, tiling: Tiling) -> Att
 @functools.lru_cache(256)
 def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     if gpu is None or gpu.architecture < _OLDEST_ARCHITECTURE:
+        return []
+    if options.selection != "exhaustive" and wgmma.outdoes_mma(problem, options):
         return []
     tilings = promising_tilings(problem, gpu.hardware, _TILINGS_TIMED[options.selection])
     if tilings and options.selection == "autotune":

@@ -3,35 +3,44 @@
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
-from jax_cudnn_ops.core.device_model import DeviceModel
-from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.device_model import H100, DeviceModel
+from jax_cudnn_ops.core.gpu import Gpu, oldest_architecture
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS
 from jax_cudnn_ops.core.route import Route, first_reason
 from jax_cudnn_ops.ops.convolution import padding_modes
-from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
+from jax_cudnn_ops.ops.convolution.problem import NARROW_CHANNELS, Convolution
+from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
+    is_large_layer,
     kernel_call,
     programs_fit,
+    takes_large_layer,
 )
-from jax_cudnn_ops.ops.convolution.routes.wgmma_tilings import ranked_tilings
+from jax_cudnn_ops.ops.convolution.routes.wgmma_costs import cudnn_us
+from jax_cudnn_ops.ops.convolution.routes.wgmma_tilings import Tiling, ranked_tilings
 
 _HOPPER = 90
 _FEWEST_NARROW, _FEWEST_WIDE, _WIDTH_STEP = 32, 64, 8
 _MOST_TAPS, _MOST_STRIDE, _LONGEST_AXIS = 512, 4, 2**20
 _TILINGS_TIMED = {"heuristic": 1, "autotune": 2, "exhaustive": 16}
+_FEWEST_US_FOR_A_SECOND_TILING = 100
+# As multiples of the other ways' estimated time: where it is worth compiling, and where it is
+# so far ahead that cuDNN need not be timed.
+_COMPETITIVE, _FAR_AHEAD = 1.05, 0.8
 
 
-def _refusal(problem: Convolution, options: Options) -> str | None:
-    if options.route != "wgmma":
-        return "the wgmma kernels run only under route='wgmma'"
+def _why_unable(problem: Convolution, options: Options) -> str | None:
     narrow, wide = problem.group_widths
     is_float = problem.dtype in FLOATS and problem.result_dtype == problem.dtype
     extents = problem.image + problem.output + problem.span + problem.low
     return first_reason(
         {
+            "the wgmma kernels need Hopper": oldest_architecture() != _HOPPER,
             "the wgmma kernels take 1 to 3 spatial axes": not 1 <= problem.rank <= 3,
             "the wgmma kernels take no groups": problem.groups != 1,
             "the wgmma kernels take f16, bf16, and f32 where TF32 is allowed": not (
@@ -41,6 +50,8 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             "the wgmma kernels take widths that are multiples of 8": bool(
                 narrow % _WIDTH_STEP or wide % _WIDTH_STEP
             ),
+            "the wgmma kernels want features last where channels are": problem.channels_last
+            != problem.features_last,
             "the wgmma input gradient pads only with zeros": problem.kind == "input_gradient"
             and problem.padding_mode is not None,
             "the wgmma kernels take no such program": not programs_fit(problem, by_sample=False),
@@ -57,18 +68,81 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
 
 def _describe(problem: Convolution, options: Options, settings: Attributes) -> Call:
     mode = padding_modes.MODES.index(problem.padding_mode)
-    return kernel_call(
-        "wgmma", problem, FEATURES_LAST=int(problem.features_last), PADDING_MODE=mode
-    )
+    return kernel_call("wgmma", problem, PADDING_MODE=mode)
 
 
-@functools.lru_cache(256)
+@functools.lru_cache(1024)
+def tilings(problem: Convolution, hardware: DeviceModel, workspace_limit: int) -> list[Tiling]:
+    constants = ROUTE.call(problem, Options(), {}).attributes
+    return ranked_tilings(problem, constants, hardware, workspace_limit)
+
+
+def _estimated_us(problem: Convolution) -> float:
+    """On an H100, so that every process traces alike."""
+    stored = replace(problem, features_last=problem.channels_last)
+    ranked = tilings(stored, H100, Options().workspace_limit)
+    return ranked[0].us if ranked else math.inf
+
+
+@functools.lru_cache(1024)
+def _relative_time(problem: Convolution) -> float:
+    """Over that of cuDNN, or of these kernels with XLA's passes around them."""
+    bare = replace(problem.bare, padding_mode=None)
+    step, fuses_itself = wholly_unfused(problem), cudnn_epilogue(problem) is not None
+    traffic = step.traffic if step else 0
+    padding = 2 * problem.image_tensor.nbytes * bool(problem.padding_mode)
+    passes, padded = (n / H100.copied_bytes_a_microsecond for n in (traffic, padding))
+    library = cudnn_us(bare, H100) + padded + passes * bool(problem.prologue or not fuses_itself)
+    unfused = _estimated_us(problem.bare) + passes if step else math.inf
+    return _estimated_us(problem) / min(library, unfused)
+
+
+def _refusal(problem: Convolution, options: Options) -> str | None:
+    reason = _why_unable(problem, options)
+    if reason or options.route != "auto" or options.selection == "exhaustive":
+        return reason
+    if not is_large_layer(problem, options):
+        return "it is too small to repay compiling the wgmma kernels"
+    return "the wgmma kernels would be slower" if _relative_time(problem) > _COMPETITIVE else None
+
+
+def competes(problem: Convolution, options: Options) -> bool:
+    """Whether it takes a layer that is large enough to matter, and is expected at least to tie."""
+    is_taken = takes_large_layer(_why_unable, problem, options)
+    return is_taken and _relative_time(problem) <= _COMPETITIVE
+
+
+def expected_to_win(problem: Convolution, options: Options) -> bool:
+    return competes(problem, options) and _excels(problem)
+
+
+def _excels(problem: Convolution) -> bool:
+    # Half of each product would be zeros, so `mma.sync` does as well.
+    return problem.group_widths[0] > NARROW_CHANNELS and _relative_time(problem) < 0.95
+
+
+def outdoes_mma(problem: Convolution, options: Options) -> bool:
+    """Whether the tensor-core kernel need not be compiled."""
+    return problem.group_widths[0] > NARROW_CHANNELS and competes(problem, options)
+
+
+def is_far_ahead(problem: Convolution, options: Options, added_us: float = 0) -> bool:
+    """Whether it is expected to beat cuDNN clearly, even if it takes so much longer."""
+    if not expected_to_win(problem, options):
+        return False
+    return _relative_time(problem) * (1 + added_us / _estimated_us(problem)) < _FAR_AHEAD
+
+
 def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     if gpu is None or gpu.architecture != _HOPPER:
         return []
-    constants = ROUTE.call(problem, options, {}).attributes
-    tilings = ranked_tilings(problem, constants, gpu.hardware, options.workspace_limit)
-    return tilings[: _TILINGS_TIMED[options.selection]]
+    ranked = tilings(problem, gpu.hardware, options.workspace_limit)
+    ranked = ranked[: _TILINGS_TIMED[options.selection]]
+    # Fused, layers of one shape differ by their neighbours, so a model has many more passes.
+    if ranked and options.selection == "autotune":
+        is_long = ranked[0].us >= _FEWEST_US_FOR_A_SECOND_TILING
+        ranked = ranked[: 1 + (is_long and not problem.is_fused)]
+    return [tiling.settings for tiling in ranked]
 
 
 def _least_us(problem: Convolution, hardware: DeviceModel) -> float:
@@ -81,7 +155,9 @@ ROUTE = Route(
     _describe,
     _propose,
     naming=("SHARES", "STRIP", "BLOCKS", "COLUMNS", "TILE", "RUNS", "FEATURE_BLOCKS"),
+    excels=_excels,
     least_us=_least_us,
     gains_from=("activated_first", "unfused", "padded", "as_circular_forward", "features_last"),
     fuses=("activated_first", "padded", "unfused"),
+    estimates_fusing=True,
 )

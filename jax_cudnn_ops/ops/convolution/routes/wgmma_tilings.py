@@ -5,53 +5,54 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Attributes
 from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.core.errors import refusable
 from jax_cudnn_ops.core.problem import lift
 from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.convolution.routes import wgmma_costs as costs
+from jax_cudnn_ops.ops.convolution.routes.wgmma_costs import CHUNK
 
-_CHUNK, _ROW_BYTES, _THREADS = 64, 128, 384
-_MOST_BLOCKS = 2**22
+_MOST_BLOCKS, _GRADIENT_THREADS = 2**22, 384
 _STRIPS = (16, 32, 64)
-_FILTER_BYTES = _CHUNK * _ROW_BYTES
+_ROW_BYTES = 128 + 4  # With its offset.
+_FILTER_BYTES, _CONTROL_BYTES = CHUNK * 128, 1024
 _FEWEST_FILTER_STAGES, _USUAL_FILTER_STAGES, _MOST_FILTER_STAGES = 4, 8, 18
-_MOST_KEPT_SUMS = 3  # Of a kernel gradient's program, by each thread that loads.
-# For one multiprocessor: through the producers' registers, and by the copy engine.
-_LOADED_BYTES_A_CLOCK, _COPIED_BYTES_A_CLOCK = 16, 48
-_CLOCKS_A_STORED_SLOT = 12
-_SHARE_NOT_HIDDEN = 0.25  # Of the loads or the products, whichever take less.
+_MOST_KEPT_SUMS = 3  # Of a kernel gradient's program, by each thread.
+_ADDED_BYTES_A_CLOCK = 16  # Of partial filters, by one multiprocessor.
 
 
 class Tiling(NamedTuple):
-    clocks: float
+    us: float
     settings: Attributes
 
 
-def _launch(constants: Attributes, settings: Attributes) -> Any:
-    """None if the kernel cannot take them."""
-    with refusable():
-        return extension.describe_launch({**constants, **settings})
-    return None
+class _Launcher(NamedTuple):
+    constants: Attributes  # The call's others.
+    hardware: DeviceModel
+
+    def __call__(self, settings: Attributes) -> Any:
+        """The launch, or None if the kernel or shared memory cannot take those settings."""
+        with refusable():
+            launch = extension.describe_launch({**self.constants, **settings})
+            return launch if launch.shared_bytes <= self.hardware.shared_bytes else None
+        return None
 
 
-def _overlapped(products: float, loaded_bytes: float, copied_bytes: float = 0) -> float:
-    loads = loaded_bytes / _LOADED_BYTES_A_CLOCK + copied_bytes / _COPIED_BYTES_A_CLOCK
-    less, more = sorted((products, loads))
-    return more + _SHARE_NOT_HIDDEN * less
-
-
-def _halos(problem: Convolution) -> Iterator[tuple[Attributes, int]]:
+def _halos(problem: Convolution) -> Iterator[tuple[dict[str, Any], int]]:
     """The ways to cut an image and to share halos, each with its number of tap groups."""
     window, stride, dilation = (
         lift(each, 3, 1) for each in (problem.window, problem.stride, problem.dilation)
     )
     is_backward = problem.kind == "input_gradient"
     width = -(-problem.image[-1] // stride[2]) if is_backward else problem.output[-1]
-    for shares in itertools.product([0], *({0, int(taps > 1)} for taps in window[1:])):
+    # A few neighbouring taps always gain by sharing.
+    ways = (
+        [0] if k == 1 else [1] if s == d == 1 and k <= 7 else [0, 1]
+        for k, s, d in zip(window[1:], stride[1:], dilation[1:])
+    )
+    for shares in itertools.product([0], *ways):
         axes = zip(shares, window, stride, dilation)
         groups = math.prod(min(s // math.gcd(s, d), k) if own else k for own, k, s, d in axes)
         counts = {1, *(-(-width // strip) for strip in _STRIPS if shares[1])}
@@ -59,87 +60,83 @@ def _halos(problem: Convolution) -> Iterator[tuple[Attributes, int]]:
             yield {"SHARES": list(shares), "STRIP": -(-width // count)}, groups
 
 
-def _gathering(
-    problem: Convolution, constants: Attributes, hardware: DeviceModel
-) -> Iterator[Tiling]:
-    sources, results = problem.operands[0].shape[1], problem.results[0].shape[1]
-    chunks, taps = -(-sources // _CHUNK), math.prod(problem.window)
-    phases = math.prod(problem.stride) if problem.kind == "input_gradient" else 1
+def _gathering(problem: Convolution, launch_of: _Launcher) -> Iterator[Tiling]:
+    hardware, results = launch_of.hardware, problem.results[0].shape[1]
     for (halo, groups), blocks, columns in itertools.product(
-        _halos(problem), (1, 2)[: 1 + (results > _CHUNK)], (256, 192, 128)
+        _halos(problem), (1, 2)[: 1 + (results > CHUNK)], (256, 192, 128)
     ):
         settings = {**halo, "BLOCKS": blocks, "COLUMNS": columns, "scalars": [_MOST_BLOCKS]}
-        least = {"STAGES": 2, "FILTER_STAGES": _FEWEST_FILTER_STAGES}
-        launch = _launch(constants, settings | least)
-        if not launch or (room := hardware.shared_bytes - launch.shared_bytes) < 0:
+        settings |= {"STAGES": 2, "FILTER_STAGES": _FEWEST_FILTER_STAGES, "OPERAND_STAGES": 0}
+        if not (launch := launch_of(settings)):
             continue
-        halo_bytes = (launch.shared_bytes - _FEWEST_FILTER_STAGES * _FILTER_BYTES) // 2
-        filters = _FEWEST_FILTER_STAGES + room // _FILTER_BYTES
+        filter_bytes = _FEWEST_FILTER_STAGES * _FILTER_BYTES
+        halo_bytes = (launch.shared_bytes - filter_bytes - _CONTROL_BYTES) // 2
+        staged = problem.epilogue and launch_of(settings | {"OPERAND_STAGES": 2})
+        if staged and staged.shared_bytes > launch.shared_bytes:
+            launch, settings["OPERAND_STAGES"] = staged, 2
+        room = hardware.shared_bytes - launch.shared_bytes + filter_bytes
         # With a stage for each tap, warpgroups that share the filter get it by one copy.
-        own_taps = taps // groups
-        wanted = own_taps if blocks == 1 and _FEWEST_FILTER_STAGES <= own_taps <= filters else 0
-        spare = room - (max(wanted, _USUAL_FILTER_STAGES) - _FEWEST_FILTER_STAGES) * _FILTER_BYTES
-        more_halos = int(spare >= halo_bytes)
+        filters, taps = room // _FILTER_BYTES, math.prod(problem.window) // groups
+        is_resident = blocks == 1 and 3 < taps <= min(filters, _MOST_FILTER_STAGES)
+        filters = taps if is_resident else min(filters, _USUAL_FILTER_STAGES)
         settings |= {
-            "STAGES": 2 + more_halos,
-            "FILTER_STAGES": min(wanted or min(filters, _USUAL_FILTER_STAGES), _MOST_FILTER_STAGES),
+            "STAGES": 2 + (room - filters * _FILTER_BYTES >= halo_bytes),
+            "FILTER_STAGES": filters,
             "scalars": [hardware.multiprocessors],
             "workspace": launch.workspace_bytes,
         }
-        loaded = groups * halo_bytes * jnp.dtype(problem.dtype).itemsize / 2
-        item = chunks * _overlapped(taps * 4 * columns, loaded, taps * blocks * _FILTER_BYTES)
-        item += phases * columns * _CLOCKS_A_STORED_SLOT
-        yield Tiling(-(-launch.stages[1].blocks // hardware.multiprocessors) * item, settings)
+        item = costs.item_clocks(problem, settings, groups, halo_bytes // _ROW_BYTES)
+        waves = -(-launch.stages[1].blocks // hardware.multiprocessors)
+        yield Tiling(waves * item / hardware.clocks_a_microsecond, settings)
 
 
-def _gradient_shapes(problem: Convolution) -> Iterator[Attributes]:
-    channels, features = (min(-(-n // _CHUNK), 3) for n in (problem.channels, problem.features))
+def _gradient_shapes(problem: Convolution) -> Iterator[dict[str, Any]]:
+    channels, features = (min(-(-n // CHUNK), 3) for n in (problem.channels, problem.features))
     runs = dict.fromkeys([(min(problem.window[-1], 3), 1), (channels, channels)])
-    for (count, blocks), feature_blocks, tile, is_staged in itertools.product(
-        runs, {1, features}, (256, 192, 128, 64), (1, 0)
+    for (count, blocks), feature_blocks, tile in itertools.product(
+        runs, {1, features}, (256, 192, 128, 64)
     ):
-        if len(problem.sums) <= _MOST_KEPT_SUMS:
-            yield {
-                "RUNS": count,
-                "CHANNEL_BLOCKS": blocks,
-                "FEATURE_BLOCKS": feature_blocks,
-                "TILE": tile,
-                "STAGED": is_staged,
-            }
+        yield {
+            "RUNS": count,
+            "CHANNEL_BLOCKS": blocks,
+            "FEATURE_BLOCKS": feature_blocks,
+            "TILE": tile,
+        }
 
 
-def _summing(
-    problem: Convolution, constants: Attributes, hardware: DeviceModel, workspace_limit: int
-) -> Iterator[Tiling]:
+def _summing(problem: Convolution, launch_of: _Launcher, workspace_limit: int) -> Iterator[Tiling]:
+    hardware, cores = launch_of.hardware, launch_of.hardware.multiprocessors
     partial_bytes = 4 * sum(tensor.size for tensor in problem.results)
+    adding = 2 * partial_bytes / cores / _ADDED_BYTES_A_CLOCK
     for (halo, _), shape in itertools.product(_halos(problem), _gradient_shapes(problem)):
-        settings: dict[str, Any] = {**halo, **shape, "scalars": [1, _THREADS]}
-        launch = _launch(constants, settings)
-        if not launch or launch.shared_bytes > hardware.shared_bytes:
+        settings = {**halo, **shape, "STAGED": 0, "scalars": [1, _GRADIENT_THREADS]}
+        if not (launch := launch_of(settings)):
             continue
-        units, rows = launch.stages[0].blocks, settings["TILE"]
-        tiles = (launch.workspace_bytes - partial_bytes) // (4 * units)  # It lists them all.
-        unstaged = _launch(constants, settings | {"STAGED": 0})
-        loaded = unstaged.shared_bytes / 2 / _ROW_BYTES * (5 if settings["STAGED"] else 10)
-        tile = 500 + max(6 * rows * settings["RUNS"], loaded) + loaded / 2
-        adding = 2 * partial_bytes / hardware.multiprocessors / _LOADED_BYTES_A_CLOCK
-        counts = (max(waves * hardware.multiprocessors // units, 1) for waves in (1, 2, 3))
-        most = max(min(tiles, workspace_limit // launch.workspace_bytes), 1)
+        settings["STAGED"] = int(bool(launch_of(settings | {"STAGED": 1})))
+        units, listed = launch.stages[0].blocks, launch.workspace_bytes - partial_bytes
+        tiles = listed // (4 * units)
+        rows = launch.shared_bytes // (2 * _ROW_BYTES) - shape["FEATURE_BLOCKS"] * shape["TILE"]
+        tile = costs.tile_clocks(problem, settings, rows // shape["CHANNEL_BLOCKS"])
+        most = max(min(tiles, (workspace_limit - listed) // partial_bytes), 1)
         clocks, splits = min(
-            (-(-units * n // hardware.multiprocessors) * -(-tiles // n) * tile + n * adding, n)
-            for n in (min(count, most) for count in counts)
+            (-(-units * n // cores) * (-(-tiles // n) + 2) * tile + n * adding, n)
+            for n in (min(max(waves * cores // units, 1), most) for waves in (1, 2, 3))
         )
-        settings["scalars"] = [splits, 48 if splits > 64 else 128 if splits > 16 else _THREADS]
-        workspace = _launch(constants, settings).workspace_bytes
-        yield Tiling(clocks, settings | {"workspace": workspace})
+        columns = 48 if splits > 64 else 128 if splits > 16 else _GRADIENT_THREADS
+        settings |= {"scalars": [splits, columns], "workspace": listed + splits * partial_bytes}
+        yield Tiling(clocks / hardware.clocks_a_microsecond, settings)
 
 
 def ranked_tilings(
     problem: Convolution, constants: Attributes, hardware: DeviceModel, workspace_limit: int
-) -> list[Attributes]:
+) -> list[Tiling]:
     """The most promising first. `constants` are the call's others."""
-    if problem.kind == "kernel_gradient":
-        tilings = _summing(problem, constants, hardware, workspace_limit)
+    launch_of = _Launcher(constants, hardware)
+    if problem.kind != "kernel_gradient":
+        tilings = _gathering(problem, launch_of)
+    elif len(problem.sums) <= _MOST_KEPT_SUMS:
+        tilings = _summing(problem, launch_of, workspace_limit)
     else:
-        tilings = _gathering(problem, constants, hardware)
-    return [tiling.settings for tiling in sorted(tilings, key=lambda tiling: tiling.clocks)]
+        return []
+    ranked = sorted(tilings, key=lambda tiling: tiling.us)
+    return [each._replace(us=costs.total_us(problem, hardware, each.us)) for each in ranked]

@@ -40,7 +40,18 @@ inline int JustBelow(float value, float weight) {
   return bits >= 0x7f800000 ? bits : bits > 1 ? bits - 1 : 0x80000001 - bits;
 }
 
-inline int Opaque(int value) { return value; }
+template <typename T>
+T Opaque(T value) {
+  return value;
+}
+
+inline void StoreIf(bool wanted, void* at, uint32 word) {
+  if (wanted) *static_cast<uint32*>(at) = word;
+}
+inline void StoreIf(bool wanted, void* at, float first, float second) {
+  if (wanted)
+    *static_cast<uint64*>(at) = __float_as_uint(first) | uint64(__float_as_uint(second)) << 32;
+}
 
 template <int kCount>
 void ShrinkRegisters() {}
