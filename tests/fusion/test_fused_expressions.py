@@ -251,11 +251,14 @@ def test_in_16_bits_the_gradient_keeps_the_small_part_that_comes_through_the_mea
     exact = in_float64_on_cpu(jax.grad(loss), w, x, weight, target)
     with fusing_at_any_size():
         assert "convolution + moments" in fused(jco.optimize(loss), w, x, weight, target)
-        step = jax.jit(
-            jax.grad(jco.optimize(loss)), compiler_options={"xla_allow_excess_precision": False}
+        jit = functools.partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+        ours, plain = (
+            np.linalg.norm(np.float64(jit(jax.grad(f))(w, x, weight, target)) - exact)
+            for f in (jco.optimize(loss), loss)
         )
-        actual = np.float64(step(w, x, weight, target))
-    assert np.linalg.norm(actual - exact) < 0.15 * np.linalg.norm(exact)
+    # Plain JAX loses all of that part. What we lose of it varies with the order of the sums.
+    assert ours < 0.15 * plain
+    assert plain > np.linalg.norm(exact)
 
 
 def test_a_long_expression_stays_with_xla_and_explain_says_so():

@@ -36,6 +36,7 @@ VALUES = [
     -90,
     1e-20,
     12345.678,
+    -3e16,
     3e18,
     np.inf,
     -np.inf,
@@ -56,7 +57,10 @@ rounded_straight_through.defjvps(lambda dx, y, x: dx * jnp.cos(y - x))
 def test_a_kernel_computes_each_primitive_as_lax_does(start, dtype):
     names, rng = list(ARITIES)[start : start + 20], np.random.default_rng(0)
     arrays = [each.reshape(1, 1, -1).astype(dtype) for each in np.meshgrid(*[VALUES] * 3)]
-    shape, port = {"image": (16**3,), "output": (16**3,), "batch": 1}, Port(Extent.FULL, dtype)
+    shape, port = (
+        {"image": (len(VALUES) ** 3,), "output": (len(VALUES) ** 3,), "batch": 1},
+        Port(Extent.FULL, dtype),
+    )
     bare = layer(rng, 1, 1, 1, (1,), dtypes=[dtype], channels_last=False, **shape)
     for some in (names[:7], names[7:14], names[14:]):
         builder = Builder()

@@ -21,16 +21,44 @@ inline float Expm1(float x) {
 
 inline double Sin(double x) { return sin(x); }
 inline double Cos(double x) { return cos(x); }
-// x / pi, less an even number. The library reduces a large x in a loop, which every element of an
-// unrolled tile would repeat. This has no branch, and is as accurate up to 1e24.
-inline float HalfTurns(float x) {
-  constexpr double kHigh = 0.3183098861837907,
-                   kLow = -1.9678676675182486e-17;  // Their sum is 1/pi.
-  const double rest = fma(double(x), kHigh, -2 * rint(x * (kHigh / 2))) + x * kLow;
-  return rest - 2 * rint(rest / 2);
+// |x| / pi, as a whole number and a rest of at most a half. The library reduces a large x in a
+// loop, which every element of an unrolled tile would repeat. This has no branch, and is as
+// accurate up to 1e24.
+struct HalfTurns {
+  float rest;
+  uint32 sign;  // Its bit is set if the whole number is odd.
+
+  explicit HalfTurns(float value) {
+    const double x = fabs(value);
+    constexpr double kHigh = 0.3183098861837907,
+                     kLow = -1.9678676675182486e-17;  // Their sum is 1/pi.
+    constexpr double kRounding =
+        0x1.8p52;  // Adding it leaves the nearest whole number in the low bits.
+    const double turns = fma(x, kHigh / 2, kRounding) - kRounding;
+    const double few = fma(x, kLow, fma(x, kHigh, -2 * turns)), whole = few + kRounding;
+    rest = few - (whole - kRounding);
+    sign = uint32(__double_as_longlong(whole)) << 31;
+  }
+};
+
+// Negates the value if the top bit is set.
+inline float WithSignOf(uint32 bits, float value) {
+  return __uint_as_float(__float_as_uint(value) ^ (bits & 0x80000000));
 }
-inline float Sin(float x) { return sinpif(HalfTurns(x)); }
-inline float Cos(float x) { return cospif(HalfTurns(x)); }
+
+// The polynomials are least-squares fits, within 1e-8.
+inline float Sin(float x) {
+  const HalfTurns turns(x);
+  const float s = turns.rest * turns.rest;
+  const float tail = -5.16770983f + s * (2.55006957f + s * (-0.59824121f + s * 0.0775586367f));
+  return WithSignOf(__float_as_uint(x) ^ turns.sign, turns.rest * (3.14159274f + s * tail));
+}
+inline float Cos(float x) {
+  const HalfTurns turns(x);
+  const float s = turns.rest * turns.rest;
+  const float tail = 4.05870962f + s * (-1.33521557f + s * (0.234951735f + s * -0.0244173054f));
+  return WithSignOf(turns.sign, 1 + s * (-4.93480206f + s * tail));
+}
 
 enum Extent { kFull, kChannel, kSample };
 

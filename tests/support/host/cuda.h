@@ -29,10 +29,7 @@ MATH(fabs)
 MATH(sqrt)
 #define __expf(x) exp(float(x))
 #define rsqrt(x) (1 / sqrt(x))
-#define sinpif(x) float(sin(3.141592653589793 * (x)))
-#define cospif(x) float(cos(3.141592653589793 * (x)))
 #define fma __builtin_fma
-#define rint __builtin_rint
 #define pow __builtin_pow
 #define fmax __builtin_fmax
 #define fmin __builtin_fmin

@@ -19,12 +19,14 @@ struct StagedOperands {
       const int located =
           ResultOffset<Results>(first_slot + part * kOperandStageSlots + lane, phase);
       ForOperands(epilogue, part, [&](int, const auto* tensor, char* to) {
-        constexpr int kLanes = sizeof(*tensor);  // So many share a slot.
+        constexpr int kBytes = sizeof(*tensor),
+                      kLanes = Greater(kBytes, 2);  // So many share a slot.
         const int own = lane % kLanes * (kChannels / kLanes), channel = first_channel + own;
         UNROLLED for (int i = 0; i < kLanes; ++i) {
           const int slot = (i * 32 + lane) / kLanes, offset = __shfl_sync(~0u, located, slot);
-          CopyAsync<16>(to + Place<kLanes>(slot, own), tensor + (offset + channel),
-                        (offset != kAbsent) & (channel < Results::kChannels));
+          CopyAsync<kChannels / kLanes * kBytes>(
+              to + Place<kBytes>(slot, own), tensor + (offset + channel),
+              (offset != kAbsent) & (channel < Results::kChannels));
         }
       });
     }

@@ -85,14 +85,10 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t sources = of.widths[of.backward ? 2 : 1], results = of.widths[of.backward ? 1 : 2];
   Require(sources * Product(of.window) <= kMostSummedProducts, "a sum has too many products");
   const Pointwise epilogue = ProgramOf(attributes, "EPILOGUE");
-  const int64_t operand_stages = constants.Number("OPERAND_STAGES", 0, of.channels_last * 4);
-  Require(!operand_stages || std::ranges::all_of(epilogue.operands,
-                                                 [](const Pointwise::Tensor& each) {
-                                                   return each.extent != Extent::kFull ||
-                                                          each.dtype.ends_with("16") ||
-                                                          each.dtype == "float32";
-                                                 }),
-          "OPERAND_STAGES hold 16-bit floats and f32");
+  const int64_t operand_stages = constants.Number("OPERAND_STAGES", 0, of.channels_last * 2);
+  Require(!operand_stages ||
+              !std::ranges::count(epilogue.operands, "float64", &Pointwise::Tensor::dtype),
+          "OPERAND_STAGES hold no f64");
   constants.Define("EPILOGUE_BYTES", FullOperandBytes(epilogue));
   const WgmmaLayout layout(
       slots, of.x.element_bytes == 4, Product(of.window), sources, results,

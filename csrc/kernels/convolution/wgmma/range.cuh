@@ -36,11 +36,11 @@ struct Range {
     return most < 0 || (most < kLargest - shift && int(least) >= kSmallest - 1 - shift);
   }
 
-  // Later tiles will be tried with it too, so a third of any room to spare is left at the top.
+  // Later tiles will be tried with it too. Their least values vary far more than their largest.
   int Exponent(int if_empty) const {
     const int highest = 127 + 14 - int((most + 1u) >> 23),
               lowest = 127 - 14 - int((least + 1) >> 23);
-    const int best = highest - max(highest - lowest, 0) / 3;
+    const int best = highest - min(max(highest - lowest, 0) / 3, 2);
     return most >= 0 ? min(max(best, kLeastExponent), kMostExponent) : if_empty;
   }
 

@@ -11,11 +11,8 @@ struct StagingProducer : Producer<kThreads, kMatrices, kRows, Of, Program, Conve
   using Base = Producer<kThreads, kMatrices, kRows, Of, Program, Convert>;
   using Base::Base, Base::kCount, Base::kGroups, Base::kVectors, typename Base::Loaded;
 
-#ifndef RUN
-#define RUN 2
-#endif
   // A run is some neighbouring rows, which are of one sample.
-  static constexpr int kRun = Program::kSteps > 12 ? 1 : RUN, kRunRows = kRun * kGroups;
+  static constexpr int kRun = Program::kSteps > 12 ? 1 : 2, kRunRows = kRun * kGroups;
   static constexpr int kRuns = CeilDiv(kRows, kRunRows);
 
   // Starts to copy a first tile.

@@ -11,14 +11,10 @@
 #include "kernels/convolution/wgmma/filter.cuh"
 
 constexpr int kConsumerWarps = 8, kProducerWarps = 7;
-#ifndef PSPARE
-#define PSPARE 36
-#endif
-#ifndef CREGS
-#define CREGS (COLUMNS > 192 ? 168 : COLUMNS > 128 ? 152 : 128)
-#endif
 constexpr int kProducers = 32 * kProducerWarps, kHaloRows = kLayout.halo_rows;
-constexpr int kConsumerRegisters = CREGS, kProducerRegisters = 256 - kConsumerRegisters;
+constexpr int kConsumerRegisters = COLUMNS > 192 ? 168 : COLUMNS > 128 ? 152 : 128;
+constexpr int kProducerRegisters = 256 - kConsumerRegisters,
+              kLoadingRegisters = kProducerRegisters - 36;
 constexpr int kTileSlots = kLayout.tile, kBlocks = kLayout.blocks, kItems = kLayout.tiles * kBlocks;
 
 struct Control {
@@ -114,16 +110,13 @@ inline void ProduceHalos(Control& control, HaloRing ring, const Prologue& prolog
       const auto fill = [&](auto convert) {
         Producer<kProducers, 1, kHaloRows, Sources, Prologue, decltype(convert)> producer(
             source, prologue, channel, thread);
-#ifndef COPY
-#define COPY 1
-#endif
-        if constexpr (!kIsF32 && CHANNELS_LAST && Prologue::kIsBare && COPY) {
+        if constexpr (!kIsF32 && CHANNELS_LAST && Prologue::kIsBare) {
           meanwhile();
           producer.Copy(ring.Buffer(), offsets[side]);
           WaitForCopies<0>();
         } else {
-          producer.template Fill<kProducerRegisters - PSPARE>(
-              ring.Buffer(), at.FirstSlot(), offsets[side], convert, meanwhile, Nothing());
+          producer.template Fill<kLoadingRegisters>(ring.Buffer(), at.FirstSlot(), offsets[side],
+                                                    convert, meanwhile, Nothing());
         }
       };
       // The range is known only afterwards, so a scale that no longer suits costs a second fill.

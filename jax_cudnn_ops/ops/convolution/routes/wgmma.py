@@ -29,9 +29,9 @@ _FEWEST_NARROW, _FEWEST_WIDE, _WIDTH_STEP = 32, 64, 8
 _MOST_TAPS, _MOST_STRIDE, _LONGEST_AXIS = 512, 4, 2**20
 _TILINGS_TIMED = {"heuristic": 1, "autotune": 2, "exhaustive": 16}
 _FEWEST_US_FOR_A_SECOND_TILING = 100
-# As multiples of the other ways' estimated time: where it is worth compiling, and where it is
-# so far ahead that cuDNN need not be timed.
-_COMPETITIVE, _FAR_AHEAD = 1.05, 0.8
+# As multiples of the other ways' estimated time: where it is worth compiling, where it is worth
+# taking a layer from XLA, and where cuDNN need not be timed.
+_COMPETITIVE, _AHEAD, _FAR_AHEAD = 1.05, 0.95, 0.8
 
 
 def _why_unable(problem: Convolution, options: Options) -> str | None:
@@ -112,18 +112,19 @@ def competes(problem: Convolution, options: Options) -> bool:
     return is_taken and _relative_time(problem) <= _COMPETITIVE
 
 
-def expected_to_win(problem: Convolution, options: Options) -> bool:
-    return competes(problem, options) and _excels(problem)
-
-
 def _excels(problem: Convolution) -> bool:
-    # Half of each product would be zeros, so `mma.sync` does as well.
-    return problem.group_widths[0] > NARROW_CHANNELS and _relative_time(problem) < 0.95
+    # With fewer channels half of each product is zeros, so `mma.sync` does as well.
+    return problem.group_widths[0] > NARROW_CHANNELS and _relative_time(problem) <= _COMPETITIVE
 
 
 def outdoes_mma(problem: Convolution, options: Options) -> bool:
     """Whether the tensor-core kernel need not be compiled."""
-    return problem.group_widths[0] > NARROW_CHANNELS and competes(problem, options)
+    return competes(problem, options) and _excels(problem)
+
+
+def expected_to_win(problem: Convolution, options: Options) -> bool:
+    """Whether it is expected to win by enough to notice."""
+    return outdoes_mma(problem, options) and _relative_time(problem) < _AHEAD
 
 
 def is_far_ahead(problem: Convolution, options: Options, added_us: float = 0) -> bool:

@@ -62,8 +62,11 @@ def _halos(problem: Convolution) -> Iterator[tuple[dict[str, Any], int]]:
 
 def _gathering(problem: Convolution, launch_of: _Launcher) -> Iterator[Tiling]:
     hardware, results = launch_of.hardware, problem.results[0].shape[1]
+    # The widest tiles leave too few registers for full-size operands.
+    has_operands = any(map(costs.full_operands, (problem.prologue, problem.epilogue)))
+    is_loading = has_operands or (problem.prologue and math.prod(problem.window) == 1)
     for (halo, groups), blocks, columns in itertools.product(
-        _halos(problem), (1, 2)[: 1 + (results > CHUNK)], (256, 192, 128)
+        _halos(problem), (1, 2)[: 1 + (results > CHUNK)], (256, 192, 128)[bool(is_loading) :]
     ):
         settings = {**halo, "BLOCKS": blocks, "COLUMNS": columns, "scalars": [_MOST_BLOCKS]}
         settings |= {"STAGES": 2, "FILTER_STAGES": _FEWEST_FILTER_STAGES, "OPERAND_STAGES": 0}
