@@ -1,5 +1,7 @@
-"""Trains wide f32 classifiers to the end, with and without install(). Their task is to tell which of
-scikit-image's photographs a crop is from. As they learn it, their gradients spread."""
+"""Trains wide f32 classifiers to the end, with and without install().
+
+They tell which photograph a crop is from. As they learn that, their gradients spread.
+"""
 
 import argparse
 import contextlib
@@ -103,7 +105,11 @@ def train(model: Classifier, photos: jax.Array, steps: int, is_ours: bool) -> di
         losses.append(np.mean(np.asarray(loss)))
     # The first call also loads the program.
     first, last = (1e3 * seconds[at] / _STEPS_A_CALL for at in (1, -1))
-    row = {"first loss": losses[0], "middle": losses[len(losses) // 2], "last": losses[-1]}
+    row: dict[str, Any] = {
+        "first loss": losses[0],
+        "middle": losses[len(losses) // 2],
+        "last": losses[-1],
+    }
     row |= {"first steps, ms": first, "last steps": last}
     if is_ours:
         measure = jax.jit(lambda v: _unfit_shares(model, v, _batch(photos, jax.random.key(steps))))
@@ -121,12 +127,9 @@ def main() -> None:
         parser.error(f"--steps must be a multiple of {_STEPS_A_CALL}, from {2 * _STEPS_A_CALL}")
     stacked = np.stack([getattr(data, name)()[:_SIDE, :_SIDE] for name in _PHOTOS])
     photos, rows, misses = jnp.asarray(np.float32(stacked / 64 - 2)), [], []
-    for name, has_norms in (("with norms", True), ("without", False)):
+    for name, has_norms in (("with norms", True), ("without norms", False)):
         ours, theirs = (train(Classifier(has_norms), photos, steps, each) for each in (True, False))
-        rows += [
-            {"model": name, "run by": "us", **ours},
-            {"model": name, "run by": "lax", **theirs},
-        ]
+        rows += [{"model": name, **ours}, {"model": f"{name}, by lax", **theirs}]
         if not ours["last steps"] <= _MOST_SLOWDOWN * ours["first steps, ms"]:
             misses.append(f"{name}: the last steps are over a tenth slower than the first")
         if not ours["last"] <= theirs["last"] + _MOST_EXTRA_LOSS * theirs["first loss"]:

@@ -1,6 +1,7 @@
 """install(): what it reaches, what it leaves, and that results stay lax's."""
 
 import contextlib
+import dataclasses
 import functools
 import threading
 
@@ -17,6 +18,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.core import jax_internals
 from jax_cudnn_ops.diagnostics import explain
+from jax_cudnn_ops.ops.convolution.routes import wgmma
 
 from support import (
     NHWC,
@@ -99,7 +101,6 @@ def test_compiled_functions_and_eager_calls_follow(handlers):
         (32, 10, "autotune", 3),
         (32, 60, "autotune", 2),
         (32, 95, "autotune", 0),
-        (512, 10, "autotune", 0),
         (32, 95, "heuristic", 2),
         (16, 95, "heuristic", 3),
     ],
@@ -115,6 +116,23 @@ def test_an_ordinary_layer_is_taken_where_that_wins(
         text = cuda_text(with_gradients(dense), x, x, w)
     assert (text.count('kernel = "tensor_core'), calls(text)) == (taken, taken)
     assert text.count("stablehlo.convolution") == 3 - taken
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize(
+    ("dtype", "architecture", "taken"),
+    [("float32", 90, 3), ("bfloat16", 90, 0), ("float32", 80, 0), ("float32", 100, 0)],
+)
+def test_a_wide_layer_is_taken_in_f32_on_hopper(dtype, architecture, taken, monkeypatch):
+    fake = FakeGpu(monkeypatch)
+    fake.gpu = dataclasses.replace(fake.gpu, architecture=architecture)
+    monkeypatch.setattr(wgmma, "oldest_architecture", lambda: architecture)
+    x, w = (jax.ShapeDtypeStruct(s, dtype) for s in ((48, 64, 64, 512), (3, 3, 512, 512)))
+    with jco.install():
+        text = cuda_text(with_gradients(dense), x, x, w)
+    assert (text.count('kernel = "wgmma'), calls(text)) == (taken, taken)
+    assert text.count("stablehlo.convolution") == 3 - taken
+    assert not any(engine is not None for engine, _ in fake.timed)
 
 
 def test_a_with_block_leaves_things_as_it_found_them():

@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import jax_cudnn_ops as jco
-from jax_cudnn_ops.ops.convolution.routes import tensor_core
+from jax_cudnn_ops.ops.convolution.routes import tensor_core, wgmma
 from jax_cudnn_ops.tuning import selection
 
 from support import in_float64_on_cpu, installed, normal, pick, python, run, with_gradients
@@ -27,6 +27,7 @@ from support.random_problems import (
     convolution_case,
     narrow_layer,
     random_case,
+    wide_layer,
 )
 
 # How many of every hundred problems each family gets.
@@ -51,7 +52,9 @@ SECONDS_A_PROBLEM = 600
 
 def pytest_generate_tests(metafunc):
     count = metafunc.config.getoption("problems")
-    for name in {"int8_seed", "install_seed", "narrow_seed"} & set(metafunc.fixturenames):
+    for name in {"int8_seed", "install_seed", "narrow_seed", "wide_seed"} & set(
+        metafunc.fixturenames
+    ):
         metafunc.parametrize(name, range(count // 20))
     if "seed" in metafunc.fixturenames:
         seeds = {family: -(-count * share // 100) for family, share in SHARES.items()}
@@ -103,6 +106,13 @@ def test_a_random_problem_on_the_tensor_core_route(narrow_seed):
     case, mode = narrow_layer(rng), pick(rng, "autotune", "heuristic")
     with only(tensor_core.ROUTE):
         check(case, {"route": "auto", "selection": mode}, rng)
+
+
+def test_a_random_problem_on_the_wgmma_route(wide_seed):
+    rng = np.random.default_rng([5, wide_seed])
+    case, mode = wide_layer(rng), pick(rng, "autotune", "heuristic")
+    with only(wgmma.ROUTE):
+        check(case, {"route": "wgmma", "selection": mode}, rng)
 
 
 def test_int8_sums_are_exact(int8_seed):

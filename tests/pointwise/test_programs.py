@@ -57,10 +57,8 @@ rounded_straight_through.defjvps(lambda dx, y, x: dx * jnp.cos(y - x))
 def test_a_kernel_computes_each_primitive_as_lax_does(start, dtype):
     names, rng = list(ARITIES)[start : start + 20], np.random.default_rng(0)
     arrays = [each.reshape(1, 1, -1).astype(dtype) for each in np.meshgrid(*[VALUES] * 3)]
-    shape, port = (
-        {"image": (len(VALUES) ** 3,), "output": (len(VALUES) ** 3,), "batch": 1},
-        Port(Extent.FULL, dtype),
-    )
+    size, port = arrays[0].shape[2:], Port(Extent.FULL, dtype)
+    shape = {"image": size, "output": size, "batch": 1}
     bare = layer(rng, 1, 1, 1, (1,), dtypes=[dtype], channels_last=False, **shape)
     for some in (names[:7], names[7:14], names[14:]):
         builder = Builder()

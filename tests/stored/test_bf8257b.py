@@ -124,7 +124,7 @@ def test_a_layer_runs_by_its_stored_choices(name, handlers, empty_cache, monkeyp
         actual = jax.device_get(jax.jit(lambda *arrays: layer.step(*arrays))(*layer.arguments()))
     _, found, tuned, *_ = jco.cache_info()
     assert tuned == outdated(name)
-    assert found > 0
+    assert (found > 0) == (name != "dense_sigmoid")  # All of its passes are outdated.
     assert handlers() - before >= found
     assert_as_stored(name, actual)
 

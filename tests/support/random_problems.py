@@ -183,6 +183,18 @@ def narrow_layer(rng):
     return conv_case(rng, *shapes, (stride, padding, dilation, groups), FLOATS[:3], [None])
 
 
+def wide_layer(rng):
+    """For the wgmma route."""
+    rank = pick(rng, 1, 2, 2, 3)
+    channels, features = rng.permutation([pick(rng, 64, 80, 136), pick(rng, 32, 72)]).tolist()
+    window = sizes(rng, rank, *[(1, 4, 7), (1, 2, 3, 3), (1, 2)][rank - 1])
+    image = sizes(rng, rank, *[(40, 57), (6, 9), (3, 4)][rank - 1])
+    stride, dilation = (pick(rng, 1, 1, sizes(rng, rank, 1, 2)) for _ in range(2))
+    shapes = (pick(rng, 1, 3), channels, *image), (features, channels, *window)
+    geometry = stride, [k // 2 for k in window], dilation, 1
+    return conv_case(rng, *shapes, geometry, FLOATS[:3], [None])
+
+
 def cancelling(rng):
     """Signs alternate along one axis, so partial sums dwarf the whole. In f32 they are exact."""
 

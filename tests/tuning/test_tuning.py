@@ -15,7 +15,7 @@ from jax_cudnn_ops import nn
 from jax_cudnn_ops.__main__ import main
 from jax_cudnn_ops.core import gpu
 from jax_cudnn_ops.diagnostics import explain
-from jax_cudnn_ops.ops.convolution.routes import tensor_core
+from jax_cudnn_ops.ops.convolution.routes import tensor_core, wgmma
 from jax_cudnn_ops.tuning import cache, search, selection, timing
 from jax_cudnn_ops.tuning.store import Store
 
@@ -28,9 +28,9 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 @pytest.fixture
 def fake(monkeypatch):
     selection._warn_once.cache_clear()
-    monkeypatch.setattr(
-        tensor_core, "_suits", lambda problem: False
-    )  # It would outrun the engines.
+    # They would outrun the engines.
+    monkeypatch.setattr(tensor_core, "_suits", lambda problem: False)
+    monkeypatch.setattr(wgmma, "_why_unable", lambda *_: "it is left out")
     return FakeGpu(monkeypatch)
 
 

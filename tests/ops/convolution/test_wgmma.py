@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 from jax import lax
@@ -11,6 +12,8 @@ from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.gpu import Gpu
 from jax_cudnn_ops.ops.convolution.routes import wgmma
 
+from benchmarks.blocks import flax_blocks
+from benchmarks.blocks.blocks import load_blocks
 from support import (
     NHWC,
     ON_GPU,
@@ -50,6 +53,15 @@ def test_the_option_runs_all_three_passes_of_a_transposed_layer():
     assert_close(actual, in_float64_on_cpu(theirs, *arrays), "tf32")
 
 
+@pytest.mark.parametrize("name", ["alphazero", "ddpm"])
+def test_a_wide_f32_chain_is_fused_onto_them(name):
+    block = load_blocks()[name]
+    x = jax.ShapeDtypeStruct(block.shape, block.dtype)
+    variables = jax.eval_shape(flax_blocks.Chain(block).init, jax.random.key(0), x)
+    report = jco.explain(flax_blocks.step_of(block, jco.optimize), variables, x, x)
+    assert [row.route for row in (report if ON_GPU else report.preview)] == ["wgmma"] * 9
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_hopper_gets_them(kind):
     load_nvrtc()
@@ -71,6 +83,7 @@ def test_only_hopper_gets_them(kind):
         ("forward", {"CHANNELS": 65}, "multiples of 8"),
         ("forward", {"STRIDE": [1, 1, 5], "PADDING_MODE": 0}, "too long"),
         ("forward", {"BATCH": 2**26}, r"2\^30 slots"),
+        ("kernel_gradient", {"scalars": [10**4, 48]}, "more splits than tiles"),
         ("kernel_gradient", {"RUNS": 3, "CHANNEL_BLOCKS": 2}, "1 or RUNS"),
         ("kernel_gradient", {"scalars": [1, 5]}, "must divide"),
     ],

@@ -56,10 +56,11 @@ def _why_unable(problem: Convolution, options: Options) -> str | None:
             and problem.padding_mode is not None,
             "the wgmma kernels take no such program": not programs_fit(problem, by_sample=False),
             "the window or the stride is too large for the wgmma kernels": (
-                math.prod(problem.window) > _MOST_TAPS or max(problem.stride) > _MOST_STRIDE
+                math.prod(problem.window) > _MOST_TAPS
+                or max(problem.stride, default=1) > _MOST_STRIDE
             ),
             "the tensors are too large for the wgmma kernels": (
-                max(map(abs, extents)) >= _LONGEST_AXIS
+                max(map(abs, extents), default=0) >= _LONGEST_AXIS
                 or max(tensor.size for tensor in problem.tensors) >= 2**30
             ),
         }

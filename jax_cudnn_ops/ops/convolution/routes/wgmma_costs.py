@@ -12,6 +12,7 @@ from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 CHUNK = 64  # The channels of a product.
 _LAUNCHES_US = {"forward": 8, "input_gradient": 8, "kernel_gradient": 2}
+_MOST_SHARE_OF_PEAK = 0.86
 # For one element. Any other primitive takes one.
 _INSTRUCTIONS = {"constant": 0, "div": 4, "logistic": 4, "sin": 16, "cos": 8, "pow": 40}
 _INSTRUCTIONS |= dict.fromkeys(["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc", "atan"], 12)
@@ -41,7 +42,7 @@ def item_clocks(problem: Convolution, tiling: Mapping[str, Any], groups: int, ro
     row *= 1 + 0.14 * (columns - 192) / 64  # More sums leave the loads fewer registers.
     loads = chunks * groups * (600 + rows * row * (1 if problem.channels_last else 2.4))
     products = 3 * taps * columns * sources / CHUNK + 720 * chunks * groups
-    slot = (18 if is_f32 else 9) if problem.channels_last else 66
+    slot: float = (18 if is_f32 else 9) if problem.channels_last else 66
     slot += 15 * bool(problem.moments) + 1.7 * _instructions(problem.epilogue)
     slot += 0 if tiling["OPERAND_STAGES"] else 30 * full_operands(problem.epilogue)
     phases = math.prod(problem.stride) if problem.kind == "input_gradient" else 1
@@ -61,7 +62,8 @@ def tile_clocks(problem: Convolution, tiling: Mapping[str, Any], rows: int) -> f
 
 def total_us(problem: Convolution, hardware: DeviceModel, tiles_us: float) -> float:
     moving = problem.nbytes / hardware.memory_bytes_a_microsecond
-    return _LAUNCHES_US[problem.kind] + max(moving, tiles_us)
+    computing = 2 * problem.products / (_MOST_SHARE_OF_PEAK * hardware.flops_a_microsecond(2))
+    return _LAUNCHES_US[problem.kind] + max(moving, computing, tiles_us)
 
 
 def cudnn_us(problem: Convolution, hardware: DeviceModel) -> float:
