@@ -22,7 +22,7 @@ from jax_cudnn_ops.tuning.choice import Choice
 from jax_cudnn_ops.tuning.store import Store
 from jax_cudnn_ops.tuning.variants import find_variants
 
-from support import ON_GPU, assert_close, crossed, stored_layers
+from support import ON_GPU, assert_close, crossed, in_float64_on_cpu, stored_layers
 from support.fake_gpu import Engine, FakeGpu
 from support.programs import fusing
 from support.stored_fusions import ACTIVATIONS, LAYERS
@@ -124,9 +124,12 @@ def test_a_layer_runs_by_its_stored_choices(name, handlers, empty_cache, monkeyp
         actual = jax.device_get(jax.jit(lambda *arrays: layer.step(*arrays))(*layer.arguments()))
     _, found, tuned, *_ = jco.cache_info()
     assert tuned == outdated(name)
-    assert (found > 0) == (name != "dense_sigmoid")  # All of its passes are outdated.
     assert handlers() - before >= found
-    assert_as_stored(name, actual)
+    if name == "dense_sigmoid":  # All of its passes are outdated, and now round less often.
+        assert_close(actual, in_float64_on_cpu(layer.step, *layer.arguments()))
+    else:
+        assert found > 0
+        assert_as_stored(name, actual)
 
 
 def test_every_stored_choice_is_found_and_valid_from_a_read_only_cache(empty_cache, monkeypatch):

@@ -19,6 +19,7 @@ from jax_cudnn_ops.ops.convolution.routes.direct_costs import promising_tilings
 from jax_cudnn_ops.ops.convolution.routes.direct_tilings import MOST_PHASES, Geometry, Tiling
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     THREADS_A_BLOCK,
+    differs_by_neighbours,
     kernel_call,
     programs_fit,
     split_sum,
@@ -120,7 +121,8 @@ def _settings(
 @functools.lru_cache(256)
 def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     geometry = Geometry(problem, hardware_of(gpu))
-    tilings = promising_tilings(geometry, _TILINGS_TIMED[options.selection])
+    is_brief = options.selection == "autotune" and differs_by_neighbours(problem)
+    tilings = promising_tilings(geometry, 3 if is_brief else _TILINGS_TIMED[options.selection])
     return [found for tiling in tilings for found in _settings(geometry, *tiling, options)]
 
 

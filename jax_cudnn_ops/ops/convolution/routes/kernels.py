@@ -34,6 +34,12 @@ def takes_large_layer(
     return is_large_layer(problem, options) and refusal(stored, options) is None
 
 
+def differs_by_neighbours(problem: Convolution) -> bool:
+    """Whether it fuses a norm or a derivative. A model has many such, so each gets few tilings."""
+    has_operands, later = problem.prologue and problem.prologue.operands, problem.later_program
+    return bool(problem.moments or has_operands or (later and later.is_derivative))
+
+
 def convolution_constants(problem: Convolution) -> Attributes:
     # Offsets are also formed for positions in the padding, and tiles for every phase of a dilation.
     axes = zip(problem.image, problem.overhang, problem.low, problem.dilation)

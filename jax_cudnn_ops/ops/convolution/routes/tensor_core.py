@@ -19,6 +19,7 @@ from jax_cudnn_ops.ops.convolution.problem import FEW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
 from jax_cudnn_ops.ops.convolution.routes import wgmma
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
+    differs_by_neighbours,
     kernel_call,
     programs_fit,
     takes_large_layer,
@@ -155,10 +156,7 @@ def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequenc
     tilings = promising_tilings(problem, gpu.hardware, _TILINGS_TIMED[options.selection])
     if tilings and options.selection == "autotune":
         worth = estimated_us(problem, gpu.hardware, tilings[0]) / _MICROSECONDS_A_TILING
-        # Fused, layers of one shape differ by their neighbours, so a model has many more passes.
-        is_plain = not (problem.moments or (problem.prologue and problem.prologue.operands))
-        is_plain &= not (problem.later_program and problem.later_program.is_derivative)
-        tilings = tilings[: max(round(worth) * is_plain, 2)]
+        tilings = tilings[: 2 if differs_by_neighbours(problem) else max(round(worth), 2)]
     return [_within_limit(problem, options, tiling) for tiling in tilings]
 
 

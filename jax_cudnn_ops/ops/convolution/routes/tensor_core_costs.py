@@ -23,6 +23,8 @@ _A_VECTOR, _A_TRANSPOSED_VECTOR = 0.17, 0.61
 _WAIT_A_JOB, _WAIT_FOR_MEMORY = 225, 830
 _STALLS_OF_ONE_WARP = 0.85
 _SHARE_OF_THE_L2_RATE = 0.44
+# What a program's operands add, if no other block runs meanwhile, and if a halo comes in chunks.
+_ALONE, _IN_CHUNKS = 0.15, 0.12
 _RANKED = 200
 _LIKENESS_PENALTY = 0.08
 
@@ -83,7 +85,16 @@ def estimated_us(problem: Convolution, hardware: DeviceModel, tiling: Tiling) ->
 
 def promising_tilings(problem: Convolution, hardware: DeviceModel, count: int) -> list[Tiling]:
     """The cheapest tilings. The model is rough, so they are kept unalike."""
-    cost = functools.partial(_microseconds, problem.channels_last, problem.nbytes, hardware)
+    plain = functools.partial(_microseconds, problem.channels_last, problem.nbytes, hardware)
+    loads_operands = problem.kind != "kernel_gradient" and any(
+        program and program.operands and (program is problem.prologue or program.is_derivative)
+        for program in (problem.prologue, problem.epilogue)
+    )
+
+    def cost(tiling: Tiling) -> float:
+        waits = _ALONE * (tiling.resident == 1) + _IN_CHUNKS * (tiling.work.jobs > 1)
+        return plain(tiling) * (1 + waits * loads_operands)
+
     ranked = heapq.nsmallest(_RANKED, tilings(problem, hardware), key=cost)
     scores, settings = dict(enumerate(map(cost, ranked))), [each.settings for each in ranked]
     chosen: list[Tiling] = []

@@ -140,8 +140,8 @@ def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequenc
         return []
     ranked = tilings(problem, gpu.hardware, options.workspace_limit)
     ranked = ranked[: _TILINGS_TIMED[options.selection]]
-    # Fused, layers of one shape differ by their neighbours, so a model has many more passes.
     if ranked and options.selection == "autotune":
+        # Fused, layers of one shape differ by their neighbours, so a model has many more passes.
         is_long = ranked[0].us >= _FEWEST_US_FOR_A_SECOND_TILING
         ranked = ranked[: 1 + (is_long and not problem.is_fused)]
     return [tiling.settings for tiling in ranked]
