@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.adoption.replacement import Replacement, Run
-from jax_cudnn_ops.core.device_model import H100
+from jax_cudnn_ops.core.device_model import H200
 from jax_cudnn_ops.core.gpu import hardware_of, local_gpu
 from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import CHANNELS, FLOATS
@@ -55,7 +55,7 @@ def _beats_cudnn(equation: Equation, placement: Placement) -> bool:
     ours, _, part = decide(problem, options, placement)
     unfused = 0 if equation.is_gradient else 2 * part.results[0].nbytes
     assert isinstance(part, Convolution)
-    lost_us = unfused / H100.copied_bytes_a_microsecond
+    lost_us = unfused / H200.copied_bytes_a_microsecond
     if ours.route == wgmma.ROUTE.name and wgmma.is_far_ahead(part, options, lost_us):
         return True
     if ours.time_us is None:

@@ -111,3 +111,4 @@ class DeviceModel:
 
 
 H100 = DeviceModel()
+H200 = DeviceModel(memory_clock_khz=3_201_000, memory_bus_bits=6016)

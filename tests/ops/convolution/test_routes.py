@@ -263,3 +263,13 @@ def test_the_route_that_fuses_an_activation_is_tried_first(activation, route):
     problem = layer(np.random.default_rng(0), 1, 64, 64, (1,), batch=4096, channels_last=True)
     problem = fusing(problem, bias=True, activation=activation)
     assert find_variants(problem, Options())[0].routes[0].name == route
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_a_kernel_gradient_that_cudnn_is_slow_on_gets_one_of_our_kernels(width):
+    sizes = {"batch": 64, "image": (4096,), "output": (4096,), "low": (25,)}
+    storage = {"kind": "kernel_gradient", "channels_last": True}
+    rng = np.random.default_rng(0)
+    problem = layer(rng, 1, width, width, (11,), 1, 5, HALVES, **sizes, **storage)
+    routes = {route.name for each in find_variants(problem, Options()) for route in each.routes}
+    assert routes & {"tensor_core", "wgmma"}

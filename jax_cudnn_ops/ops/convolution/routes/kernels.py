@@ -18,6 +18,7 @@ from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 THREADS_A_BLOCK = extension.DEFAULT_THREADS
 FEWEST_LEADING_BYTES = 2**22  # In a smaller layer, no kernel wins by enough to notice.
 _FINISH_COLUMNS = 8
+_LONGEST_CUDNN_SPAN = 32
 
 
 def is_large_layer(problem: Convolution, options: Options) -> bool:
@@ -32,6 +33,13 @@ def takes_large_layer(
     """Whether a route takes such a layer as frameworks store it."""
     stored = replace(problem, features_last=problem.channels_last)
     return is_large_layer(problem, options) and refusal(stored, options) is None
+
+
+def is_too_long_for_cudnn(problem: Convolution) -> bool:
+    """Whether it is a dilated kernel gradient that cuDNN's one fast engine cannot reach."""
+    axes = zip(problem.dilation, problem.span)
+    is_long = any(dilation > 1 and span > _LONGEST_CUDNN_SPAN for dilation, span in axes)
+    return is_long and problem.kind == "kernel_gradient"
 
 
 def differs_by_neighbours(problem: Convolution) -> bool:

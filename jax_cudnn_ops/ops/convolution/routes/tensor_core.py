@@ -20,6 +20,7 @@ from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
 from jax_cudnn_ops.ops.convolution.routes import wgmma
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     differs_by_neighbours,
+    is_too_long_for_cudnn,
     kernel_call,
     programs_fit,
     takes_large_layer,
@@ -32,7 +33,6 @@ from jax_cudnn_ops.ops.convolution.routes.tensor_core_costs import (
 
 _OLDEST_ARCHITECTURE = 80
 _MOST_NARROW, _MOST_WIDE = 128, 256
-_LONGEST_CUDNN_SPAN = 32  # Of its one fast engine for a dilated kernel gradient.
 _MOST_PHASES, _MOST_TAPS = 64, 512
 _MOST_FILTER_ELEMENTS = 2**24
 _LEAST_CLOCKS_A_PRODUCT = 1.45  # Of a multiprocessor, by mma.sync.
@@ -45,9 +45,7 @@ _MICROSECONDS_A_TILING = 15
 
 def _suits(problem: Convolution) -> bool:
     narrow, wide = problem.group_widths
-    axes = zip(problem.dilation, problem.span)
-    is_long = any(dilation > 1 and span > _LONGEST_CUDNN_SPAN for dilation, span in axes)
-    if is_long and problem.kind == "kernel_gradient" and narrow >= FEW_CHANNELS:
+    if is_too_long_for_cudnn(problem) and narrow >= FEW_CHANNELS:
         return True
     return narrow <= _MOST_NARROW and FEW_CHANNELS <= wide <= _MOST_WIDE
 
@@ -79,6 +77,15 @@ def _excels(problem: Convolution) -> bool:
     return wide <= 64 and (narrow <= 48 or transposes)
 
 
+def _yields_to_wgmma(problem: Convolution, options: Options) -> bool:
+    if options.selection == "exhaustive" or not wgmma.outdoes_mma(problem, options):
+        return False
+    # Where those kernels stand back for cuDNN, so does this one, unless cuDNN is known to be slow.
+    is_beaten = problem.group_widths[1] <= 64 and _excels(problem)
+    is_slow = problem.padding_mode or is_too_long_for_cudnn(problem) or is_beaten
+    return wgmma.competes(problem, options) or not is_slow
+
+
 def _refusal(problem: Convolution, options: Options) -> str | None:
     extents = problem.image + problem.output + problem.span + problem.stride + problem.low
     phases = math.prod(problem.stride) if problem.kind == "input_gradient" else 1
@@ -100,6 +107,7 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
             >= _MOST_FILTER_ELEMENTS
             or math.prod(problem.window) > _MOST_TAPS,
             "the stride is too long for the tensor-core kernel": phases > _MOST_PHASES,
+            "the wgmma kernels are faster": _yields_to_wgmma(problem, options),
             "it is too small to repay compiling the tensor-core kernel": problem.is_tiny
             and (options.route, options.selection) in (("auto", "autotune"), ("auto", "heuristic")),
         }
@@ -150,8 +158,6 @@ def _within_limit(problem: Convolution, options: Options, tiling: Tiling) -> Att
 @functools.lru_cache(256)
 def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     if gpu is None or gpu.architecture < _OLDEST_ARCHITECTURE:
-        return []
-    if options.selection != "exhaustive" and wgmma.outdoes_mma(problem, options):
         return []
     tilings = promising_tilings(problem, gpu.hardware, _TILINGS_TIMED[options.selection])
     if tilings and options.selection == "autotune":

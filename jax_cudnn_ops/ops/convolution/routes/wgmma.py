@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
-from jax_cudnn_ops.core.device_model import H100, DeviceModel
+from jax_cudnn_ops.core.device_model import H200, DeviceModel
 from jax_cudnn_ops.core.gpu import Gpu, oldest_architecture
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import FLOATS
@@ -17,6 +17,7 @@ from jax_cudnn_ops.ops.convolution.problem import NARROW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     is_large_layer,
+    is_too_long_for_cudnn,
     kernel_call,
     programs_fit,
     takes_large_layer,
@@ -31,7 +32,7 @@ _TILINGS_TIMED = {"heuristic": 1, "autotune": 2, "exhaustive": 16}
 _FEWEST_US_FOR_A_SECOND_TILING = 100
 # As multiples of the other ways' estimated time: where it is worth compiling, where it is worth
 # taking a layer from XLA, and where cuDNN need not be timed.
-_COMPETITIVE, _AHEAD, _FAR_AHEAD = 1.05, 0.95, 0.8
+_COMPETITIVE, _AHEAD, _FAR_AHEAD = 1.05, 0.9, 0.8
 
 
 def _why_unable(problem: Convolution, options: Options) -> str | None:
@@ -79,9 +80,9 @@ def tilings(problem: Convolution, hardware: DeviceModel, workspace_limit: int) -
 
 
 def _estimated_us(problem: Convolution) -> float:
-    """On an H100, so that every process traces alike."""
+    """On an H200, so that every process traces alike. There fusing gains least."""
     stored = replace(problem, features_last=problem.channels_last)
-    ranked = tilings(stored, H100, Options().workspace_limit)
+    ranked = tilings(stored, H200, Options().workspace_limit)
     return ranked[0].us if ranked else math.inf
 
 
@@ -92,10 +93,18 @@ def _relative_time(problem: Convolution) -> float:
     step, fuses_itself = wholly_unfused(problem), cudnn_epilogue(problem) is not None
     traffic = step.traffic if step else 0
     padding = 2 * problem.image_tensor.nbytes * bool(problem.padding_mode)
-    passes, padded = (n / H100.copied_bytes_a_microsecond for n in (traffic, padding))
-    library = cudnn_us(bare, H100) + padded + passes * bool(problem.prologue or not fuses_itself)
+    passes, padded = (n / H200.copied_bytes_a_microsecond for n in (traffic, padding))
+    library = cudnn_us(bare, H200) + padded + passes * bool(problem.prologue or not fuses_itself)
     unfused = _estimated_us(problem.bare) + passes if step else math.inf
     return _estimated_us(problem) / min(library, unfused)
+
+
+def _is_competitive(problem: Convolution) -> bool:
+    # cuDNN is at its best on 16 bits with channels last, so there a tie is not worth compiling.
+    is_at_best = problem.channels_last and not problem.uses_tf32
+    limit = _AHEAD if is_at_best else _COMPETITIVE
+    has_no_rival = is_too_long_for_cudnn(problem) and not problem.is_fused
+    return has_no_rival or _relative_time(problem) <= limit
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:
@@ -104,28 +113,29 @@ def _refusal(problem: Convolution, options: Options) -> str | None:
         return reason
     if not is_large_layer(problem, options):
         return "it is too small to repay compiling the wgmma kernels"
-    return "the wgmma kernels would be slower" if _relative_time(problem) > _COMPETITIVE else None
+    return None if _is_competitive(problem) else "the wgmma kernels would be no faster"
 
 
 def competes(problem: Convolution, options: Options) -> bool:
     """Whether it takes a layer that is large enough to matter, and is expected at least to tie."""
     is_taken = takes_large_layer(_why_unable, problem, options)
-    return is_taken and _relative_time(problem) <= _COMPETITIVE
+    return is_taken and _is_competitive(problem)
 
 
 def _excels(problem: Convolution) -> bool:
     # With fewer channels half of each product is zeros, so `mma.sync` does as well.
-    return problem.group_widths[0] > NARROW_CHANNELS and _relative_time(problem) <= _COMPETITIVE
+    return problem.group_widths[0] > NARROW_CHANNELS and _is_competitive(problem)
 
 
 def outdoes_mma(problem: Convolution, options: Options) -> bool:
-    """Whether the tensor-core kernel need not be compiled."""
-    return competes(problem, options) and _excels(problem)
+    """Whether it takes the layer, and is faster on it than the tensor-core kernel."""
+    is_wide = problem.group_widths[0] > NARROW_CHANNELS
+    return is_wide and takes_large_layer(_why_unable, problem, options)
 
 
 def expected_to_win(problem: Convolution, options: Options) -> bool:
     """Whether it is expected to win by enough to notice."""
-    return outdoes_mma(problem, options) and _relative_time(problem) < _AHEAD
+    return outdoes_mma(problem, options) and _relative_time(problem) <= _AHEAD
 
 
 def is_far_ahead(problem: Convolution, options: Options, added_us: float = 0) -> bool:
