@@ -15,6 +15,8 @@ from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Slicing
 from jax_cudnn_ops.ops.convolution import OPERATION
 from jax_cudnn_ops.ops.convolution.routes import tensor_core
+from jax_cudnn_ops.ops.convolution.routes.tensor_core_costs import promising_tilings
+from jax_cudnn_ops.pointwise.activations import program_of
 from jax_cudnn_ops.pointwise.program import Extent
 from jax_cudnn_ops.tuning.variants import find_variants
 
@@ -273,3 +275,18 @@ def test_a_kernel_gradient_that_cudnn_is_slow_on_gets_one_of_our_kernels(width):
     problem = layer(rng, 1, width, width, (11,), 1, 5, HALVES, **sizes, **storage)
     routes = {route.name for each in find_variants(problem, Options()) for route in each.routes}
     assert routes & {"tensor_core", "wgmma"}
+
+
+def test_a_long_epilogue_gets_tilings_that_are_quick_to_compile():
+    sizes = {"batch": 32, "image": (32, 32), "output": (32, 32), "low": (1, 1)}
+    problem = layer(np.random.default_rng(0), 1, 128, 128, (3, 3), dtypes=["float32"], **sizes)
+
+    def most_results(activation):
+        fused = dataclasses.replace(problem, epilogue=program_of(activation))
+        tilings = promising_tilings(fused, DeviceModel(), 16)
+        return max(4 * each.settings["ROWS"] * each.settings["RESULT_TILES"] for each in tilings)
+
+    def long(x):
+        return functools.reduce(lambda y, _: jax.numpy.tanh(y) * x, range(16), x)
+
+    assert most_results(long) <= 96 < most_results(jax.nn.relu)

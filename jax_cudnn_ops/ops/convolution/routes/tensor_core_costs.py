@@ -25,6 +25,8 @@ _STALLS_OF_ONE_WARP = 0.85
 _SHARE_OF_THE_L2_RATE = 0.44
 # What a program's operands add, if no other block runs meanwhile, and if a halo comes in chunks.
 _ALONE, _IN_CHUNKS = 0.15, 0.12
+# A thread's epilogue is unrolled over its results. With more steps it takes seconds to compile.
+_MOST_UNROLLED_STEPS = 3200
 _RANKED = 200
 _LIKENESS_PENALTY = 0.08
 
@@ -83,6 +85,13 @@ def estimated_us(problem: Convolution, hardware: DeviceModel, tiling: Tiling) ->
     return _microseconds(problem.channels_last, problem.nbytes, hardware, tiling)
 
 
+def _unrolled_steps(problem: Convolution, tiling: Tiling) -> int:
+    if problem.kind == "kernel_gradient" or not problem.epilogue:
+        return 0
+    results = 4 * tiling.work.settings["ROWS"] * tiling.work.settings["RESULT_TILES"]
+    return results * problem.epilogue.length
+
+
 def promising_tilings(problem: Convolution, hardware: DeviceModel, count: int) -> list[Tiling]:
     """The cheapest tilings. The model is rough, so they are kept unalike."""
     plain = functools.partial(_microseconds, problem.channels_last, problem.nbytes, hardware)
@@ -95,7 +104,12 @@ def promising_tilings(problem: Convolution, hardware: DeviceModel, count: int) -
         waits = _ALONE * (tiling.resident == 1) + _IN_CHUNKS * (tiling.work.jobs > 1)
         return plain(tiling) * (1 + waits * loads_operands)
 
-    ranked = heapq.nsmallest(_RANKED, tilings(problem, hardware), key=cost)
+    quick = (
+        tiling
+        for tiling in tilings(problem, hardware)
+        if _unrolled_steps(problem, tiling) <= _MOST_UNROLLED_STEPS
+    )
+    ranked = heapq.nsmallest(_RANKED, quick, key=cost)
     scores, settings = dict(enumerate(map(cost, ranked))), [each.settings for each in ranked]
     chosen: list[Tiling] = []
     while scores and len(chosen) < count:
