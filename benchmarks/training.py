@@ -23,8 +23,8 @@ import jax_cudnn_ops as jco
 
 _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry")
 _SIDE, _CROP, _BATCH, _WIDTH, _LAYERS, _STEPS_A_CALL = 288, 32, 64, 128, 3, 100
-# A tile of the usual size, and the widest range that one scale always fits into f16.
-_TILE, _WIDEST_RANGE = (256, 64), 2.0**29
+# A tile of the usual size, and the widest range and least value that the kernels scale into f16.
+_TILE, _WIDEST_RANGE, _LEAST_VALUE = (256, 64), 2.0**29, 2.0**-70
 _MOST_SLOWDOWN, _MOST_EXTRA_LOSS = 1.1, 0.02  # The second is a share of the first loss.
 
 
@@ -54,9 +54,11 @@ def _loss(model: Classifier, variables: Any, x: jax.Array, labels: jax.Array) ->
 
 def _unfit_share(tensors: list[jax.Array]) -> jax.Array:
     """Of the tiles, how many no scale fits into f16."""
-    tiles = abs(jnp.stack(tensors)).reshape(-1, _TILE[0], _WIDTH // _TILE[1], _TILE[1])
+    # The kernels' tiles run on from one sample into the next, whose scale may be another.
+    rows = jnp.roll(abs(jnp.stack(tensors)).reshape(-1, _WIDTH), _TILE[0] // 2, 0)
+    tiles = rows.reshape(-1, _TILE[0], _WIDTH // _TILE[1], _TILE[1])
     least = jnp.where(tiles > 0, tiles, jnp.inf).min((1, 3))
-    return jnp.mean(tiles.max((1, 3)) / _WIDEST_RANGE > least)
+    return jnp.mean(jnp.maximum(tiles.max((1, 3)) / _WIDEST_RANGE, _LEAST_VALUE) > least)
 
 
 def _unfit_shares(model: Classifier, variables: Any, batch: Any) -> list[jax.Array]:
