@@ -10,6 +10,7 @@ import torch
 
 import jax_cudnn_ops as jco
 
+from benchmarks import training
 from benchmarks.blocks import flax_blocks, torch_blocks
 from benchmarks.blocks.blocks import load_blocks
 from benchmarks.layers import jax_layers, torch_layers, workloads
@@ -83,3 +84,12 @@ def test_a_workloads_floor_follows_its_batch():
     pool = next(w for w in workloads.every_workload() if w.name == "resnet_max@64")
     moved_bytes = 2 * 64 * 64 * (112**2 + 56**2) * 2  # Two passes, in bf16.
     assert pool.floor_us == pytest.approx(moved_bytes / 3e6)
+
+
+@pytest.mark.parametrize(
+    ("scales", "share"),
+    [((1, 1), 0), ((1, 2.0**-40), 2 / 8), ((2.0**-80, 2.0**-80), 1), ((1, 0), 0)],
+)
+def test_the_share_of_tiles_that_no_scale_fits(scales, share):
+    two_samples = np.float32(scales).reshape(2, 1, 1, 1) * np.ones((32, 32, 128), "float32")
+    assert training._unfit_share([two_samples]) == share
