@@ -1,6 +1,7 @@
 """What the cost models know of a GPU."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -46,20 +47,20 @@ class DeviceModel:
     l2_bytes: int = 50 * 2**20
     architecture: int = 90
 
-    @property
+    @functools.cached_property
     def _products(self) -> _Products:
         return _PRODUCTS[max(known for known in _PRODUCTS if known <= self.architecture)]
 
-    @property
+    @functools.cached_property
     def _clocks(self) -> float:
         return self.multiprocessors * self.clock_khz / (H100.multiprocessors * H100.clock_khz)
 
-    @property
+    @functools.cached_property
     def clocks_an_mma(self) -> float:
         """What one `mma.sync` takes, as a multiple of an H100's."""
         return H100._products.half / min(self._products.half, _MOST_MMA_PRODUCTS)
 
-    @property
+    @functools.cached_property
     def _bandwidth(self) -> float:
         peak, h100s = (model.memory_clock_khz * model.memory_bus_bits for model in (self, H100))
         return peak / h100s or 1.0  # The driver gives no clock for some integrated memory.

@@ -5,6 +5,7 @@ says how they lie in memory.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -108,7 +109,7 @@ class Problem:
     def results(self) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
-    @property
+    @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.operands + self.results
 
@@ -125,7 +126,7 @@ class Problem:
         """Whether no operand's value reaches the result."""
         return any(0 in tensor.shape for tensor in self.tensors)
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 

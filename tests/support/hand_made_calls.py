@@ -63,7 +63,7 @@ def sound_calls():
         route = operation_of(problem).route(route_name)
         settings = {"workspace": 0, **route.propose(problem, Options(), gpu)[0]}
         calls[name] = problem, route.call(problem, Options(), settings)
-    return calls | {"mend": (NanRepair(**vars(forward)), nan_repair(forward).call)}
+    return calls | {"mend": (NanRepair(**forward.key_fields()), nan_repair(forward).call)}
 
 
 def _changed(buffers, at, rows=lambda n: n, columns=lambda n: n, dtype=None):

@@ -61,7 +61,8 @@ def nan_repair(problem: Convolution) -> Postprocess | None:
     """None for a kernel gradient: the zeros' own gradients are dropped, and touch no other."""
     if problem.kind == "kernel_gradient":
         return None
-    repair = NanRepair(**{**vars(problem), "features_last": problem.channels_last})
+    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
+    repair = NanRepair(**fields | {"features_last": problem.channels_last})
     source, result = problem.operands[0].nbytes, problem.results[0].nbytes
     # One launch searches for suspects. A partitioned call cannot work in place, so it copies.
     traffic = min(source, result) + 2 * result * problem.sliced
