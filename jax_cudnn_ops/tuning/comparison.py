@@ -26,6 +26,7 @@ from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.tuning.memory import Memory, NoRoomError, allocate_each, free_for_programs
 
 _MOST_BYTES = 2**24  # Of the reference's tensors, unless one sample has more.
+_SEED_STEP = 2**27 + 1  # Between operands, so that none repeats another.
 _POISON = 0xFF  # As every byte, NaN in a float of any width.
 _EXTREMES = Tensor((2,), "float64")
 
@@ -36,12 +37,12 @@ def _part_of(problem: Problem) -> Problem:
     return dataclasses.replace(problem, batch=samples)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # A model's problems share their shapes.
 def _noise(tensor: Tensor, seed: jax.Array) -> jax.Array:
     """Values that every type holds exactly. Their mean is not zero, so no sum vanishes."""
-    bits = jnp.full(tensor.shape, seed)
-    for axis in range(bits.ndim):  # A hash compiles much faster than `jax.random`.
-        bits = (bits + lax.broadcasted_iota("uint32", bits.shape, axis)) * np.uint32(0x9E3779B1)
-        bits = (bits ^ bits >> 15) * np.uint32(0x85EBCA6B)
+    bits = lax.iota("uint32", tensor.size).reshape(tensor.shape) + seed
+    for factor in (0x9E3779B1, 0x85EBCA6B):  # A hash compiles much faster than `jax.random`.
+        bits = (bits ^ bits >> 15) * np.uint32(factor)
     if tensor.dtype not in FLOATS:
         return (bits >> 25).astype(tensor.dtype)
     return ((((bits >> 16) % 192).astype("float32") - 64) / 128).astype(tensor.dtype)
@@ -50,7 +51,7 @@ def _noise(tensor: Tensor, seed: jax.Array) -> jax.Array:
 def _case(problem: Problem, seed: jax.Array) -> Arrays:
     """The part's operands and results, as they lie in memory, and whether they tell anything."""
     part = _part_of(problem)
-    drawn = [_noise(t, seed + 1000 * place) for place, t in enumerate(part.operands)]
+    drawn = [_noise(t, seed + np.uint32(_SEED_STEP * place)) for place, t in enumerate(part.operands)]
     # Without the barrier, XLA would compile the noise into every use of it.
     operands = lax.optimization_barrier(operation_of(part).consistent_operands(part, drawn))
     results = reference(part, *operands)

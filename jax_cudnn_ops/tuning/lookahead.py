@@ -67,18 +67,21 @@ def _timed_early(variants: Sequence[Variant], gpu: Gpu) -> list[Variant]:
 
 def _compile_ahead(requests: Iterable[Request], gpu: Gpu) -> int:
     """Says how many need tuning."""
-    count, libraries = 0, []
+    count, libraries, checked = 0, [], []
     for problem, options in requests:
         variants = find_variants(problem.one_slice(problem.slicing(1)), options)
         if not variants or is_known(problem, options, gpu, versions(variants)):
             continue
         count += 1
-        verification.prepare(variants[0].problem, gpu, options)
         for variant in _timed_early(without_needless_passes(variants), gpu):
+            checked.append((variant.problem, options))
             if variant.routes[0].is_general:
                 libraries.append((variant, options))
             else:
                 compile_later(_calls(variant, options, gpu, Origin.OWN_KERNEL), gpu)
+    # Tracing a reference holds Python's lock, so the kernels are queued first.
+    for problem, options in dict.fromkeys(checked):
+        verification.prepare(problem, gpu, options)
     # Last, since asking a library for its candidates takes a while.
     engines = [_calls(*each, gpu, Origin.LIBRARY_JIT)[:1] for each in libraries]
     compile_engines([call for calls in engines for call in calls], gpu)

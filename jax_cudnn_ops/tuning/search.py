@@ -47,7 +47,7 @@ def fastest(
         winner = timer.winner(best_cost - overhead)
         seconds += time.monotonic() - start
         del timer  # The next one needs its device memory.
-        if winner and winner.time_us + overhead < best_cost:
+        if winner:
             route, time_us = winner.candidate.route, round(winner.time_us, 2)
             settings = {**winner.candidate.settings, "workspace": winner.plan.workspace_bytes}
             best = Choice(route.name, "fastest timed", variant.rewrites, settings, time_us)

@@ -105,7 +105,12 @@ class Timer:
             if ranked[0].time_us < _SLOW_US:
                 close = [timed for timed in ranked if timed.time_us <= _CLOSE * ranked[0].time_us]
                 self._time_with_care(close[:_MOST_FINALISTS])
-            if winner := self._first_right(sorted(ranked, key=_by_time)):
+            # A check may have to wait for its reference, so only what would win gets one.
+            faster = [timed for timed in ranked if timed.time_us < time_to_beat]
+            failed = [timed for timed in ranked if timed.time_us == math.inf]
+            if not (faster or failed):
+                return None
+            if winner := self._first_right(sorted(faster, key=_by_time)):
                 return winner
             # They were all wrong, so they were no reason to drop the others.
             tried = [timed.candidate for timed in ranked]
@@ -172,7 +177,6 @@ class Timer:
             finalist.time_us = math.inf if math.inf in measured else statistics.median(measured)
 
     def _first_right(self, ranked: Sequence[Timed]) -> Timed | None:
-        ranked = [timed for timed in ranked if timed.time_us < math.inf]
         del self._bench  # The check needs its device memory.
         context = self._problem, self._gpu, self._options, self._faults
         return next((timed for timed in ranked if is_right(timed.candidate, *context)), None)

@@ -12,6 +12,7 @@ from jax_cudnn_ops.core.rewrite import Priority, Rewritten
 from jax_cudnn_ops.core.route import Arrays
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.convolution.rewrites.decomposition import unfused
 from jax_cudnn_ops.ops.convolution.unfused import with_epilogue
 
 Margins = Sequence[tuple[int, int]]
@@ -52,10 +53,10 @@ def padded(problem: Convolution) -> Rewritten | None:
     if not problem.padding_mode:
         return None
     unpadded = padding_modes.without_padding(problem)
-    if (
-        problem.kind == "input_gradient"
-    ):  # Its epilogue must follow the fold, which XLA fuses it with.
-        unpadded = unpadded.without_epilogue
+    traffic = 2 * unpadded.image_tensor.nbytes
+    if problem.kind == "input_gradient":  # Its epilogue must follow the fold.
+        unpadded, epilogue = unpadded.without_epilogue, unfused(problem)
+        traffic += epilogue.traffic if epilogue else 0
 
     def around(run: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
         if problem.kind != "input_gradient":
@@ -63,7 +64,7 @@ def padded(problem: Convolution) -> Rewritten | None:
         folded = functools.partial(padding_modes.around, problem.without_epilogue, run)
         return with_epilogue(problem, folded, *operands)
 
-    return Rewritten(unpadded, Priority.NORMAL, 2 * unpadded.image_tensor.nbytes, around)
+    return Rewritten(unpadded, Priority.NORMAL, traffic, around)
 
 
 def trimmed(problem: Convolution) -> Rewritten | None:
