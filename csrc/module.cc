@@ -204,6 +204,9 @@ void BindMemory(nb::module_& module) {
         CopyBytes(Device::Get(ordinal), to, from, count);
       },
       WithoutGil());
+  module.def("write_bytes", [](int ordinal, uintptr_t address, nb::bytes data) {
+    WriteBytes(Device::Get(ordinal), address, data.size(), data.data());
+  });
   module.def("read_doubles", [](int ordinal, uintptr_t address, size_t count) {
     return ReadDoubles(Device::Get(ordinal), address, count);
   });

@@ -26,8 +26,8 @@ int64_t Launch::shared_bytes() const {
   return std::ranges::max(stages, {}, &Stage::shared_bytes).shared_bytes;
 }
 
-int64_t BlocksFor(int64_t threads) {
-  return std::min<int64_t>(CeilDiv(threads, kDefaultThreads), kMostBlocks);
+int64_t BlocksFor(int64_t threads, int64_t threads_a_block) {
+  return CeilDiv(std::min(threads, kMostBlocks * kDefaultThreads), threads_a_block);
 }
 
 int64_t AddersFor(int64_t parts, int64_t threads) {

@@ -28,7 +28,7 @@ struct Launch {
 };
 
 // For a kernel that strides over its work, so that any grid is right.
-int64_t BlocksFor(int64_t threads);
+int64_t BlocksFor(int64_t threads, int64_t threads_a_block = kDefaultThreads);
 
 // How many of a block's threads share the parts of one sum, in sums.cuh's AddParts.
 int64_t AddersFor(int64_t parts, int64_t threads);

@@ -3,9 +3,9 @@
 namespace jco {
 
 LaunchReader BandedLaunch, BandedGradientLaunch, ChannelSumsLaunch, CheckLaunch, CompareLaunch,
-    DirectLaunch, DirectGradientLaunch, FillLaunch, InterpolationLaunch, NanRepairLaunch,
-    PoolingLaunch, RowNormLaunch, SeparablePoolingLaunch, SoftmaxLaunch, TensorCoreLaunch,
-    TensorCoreGradientLaunch, WgmmaLaunch, WgmmaGradientLaunch;
+    DirectLaunch, DirectGradientLaunch, FillLaunch, GridSampleLaunch, GridSampleImageGradientLaunch,
+    InterpolationLaunch, NanRepairLaunch, PoolingLaunch, RowNormLaunch, SeparablePoolingLaunch,
+    SoftmaxLaunch, TensorCoreLaunch, TensorCoreGradientLaunch, WgmmaLaunch, WgmmaGradientLaunch;
 
 // Stored programs hold these names, so none can be changed or removed.
 const std::map<std::string, Kernel>& Kernels() {
@@ -18,6 +18,9 @@ const std::map<std::string, Kernel>& Kernels() {
       {"direct", {"convolution/direct/direct.cu", DirectLaunch}},
       {"direct_gradient", {"convolution/direct/direct_gradient.cu", DirectGradientLaunch}},
       {"fill", {"tuning/fill.cu", FillLaunch}},
+      {"grid_sample", {"grid_sample/grid_sample.cu", GridSampleLaunch}},
+      {"grid_sample_image_gradient",
+       {"grid_sample/image_gradient.cu", GridSampleImageGradientLaunch}},
       {"interpolation", {"interpolation/interpolation.cu", InterpolationLaunch}},
       {"mend", {"convolution/nan_repair.cu", NanRepairLaunch}},
       {"pooling", {"pooling/pooling.cu", PoolingLaunch}},

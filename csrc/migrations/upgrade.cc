@@ -1,4 +1,5 @@
-// Up to commit bf8257b a call named its activations by number, and had flags for its addends.
+// Up to commit bf8257b a call named its activations by number, and had flags for its addends. An
+// interpolation had one pass, and no workspace.
 #include "migrations/upgrade.h"
 
 #include <bit>
@@ -6,6 +7,7 @@
 
 #include "pointwise/primitives.h"
 #include "pointwise/program.h"
+#include "runtime/signature.h"
 
 namespace jco {
 namespace {
@@ -100,6 +102,14 @@ class OldCall {
     values_["EPILOGUE"] = epilogue.Encode();
   }
 
+  void UpgradeInterpolation() {
+    Take("LANES", kBufferAlignment, 1);
+    const int64_t outer = BoundedList(call_, "scalars", 1, 1, INT64_MAX)[0];
+    values_["scalars"] = Integers{outer, outer};
+    values_["PASSES"] = Integers{0, 0, 0};
+    values_["VALUES"] = int64_t{1};
+  }
+
   Attributes upgraded() const { return Attributes(values_); }
 
  private:
@@ -110,13 +120,15 @@ class OldCall {
 }  // namespace
 
 Attributes Upgraded(const Attributes& call) {
-  if (!call.Has("ACTIVATION") && !call.Has("BIAS")) return call;
+  const bool is_old_interpolation = call.Has("TAPS") && call.Has("LANES");
+  if (!call.Has("ACTIVATION") && !call.Has("BIAS") && !is_old_interpolation) return call;
   const std::string& kernel = call.Text("kernel");
   OldCall old(call);
   if (call.Has("INPUT_ACTIVATION")) old.UpgradeInput();
   if (kernel == "tensor_core_gradient" || kernel == "direct_gradient") old.UpgradeBiasGradient();
   if (kernel == "tensor_core" || kernel == "direct") old.UpgradeConvolution();
   if (kernel == "row_norm" || kernel == "channel_sums") old.UpgradeNorm();
+  if (kernel == "interpolation") old.UpgradeInterpolation();
   return old.upgraded();
 }
 

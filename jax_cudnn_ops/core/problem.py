@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 Sizes = tuple[int, ...]
 # As in Shardy, the axes of several tensors that are sharded alike. An int is an axis of the image.
@@ -206,6 +207,10 @@ class Problem:
         return (
             Distribution(-(2**20), 2**20, -20) if tensor.dtype in FLOATS else Distribution(0, 255)
         )
+
+    def constant_operands(self) -> dict[int, np.ndarray]:
+        """By their place, those that follow from the problem. They are timed as they are."""
+        return {}
 
     def tolerance(self, tensor: Tensor) -> float:
         """How far two right results may differ, as a share of the largest magnitude."""

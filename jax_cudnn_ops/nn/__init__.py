@@ -18,6 +18,7 @@ from jax_cudnn_ops.nn.same_shape import (
     softmax,
     tanh,
 )
+from jax_cudnn_ops.nn.sampling import grid_sample
 
 __all__ = [
     "adaptive_avg_pool",
@@ -26,6 +27,7 @@ __all__ = [
     "batch_norm",
     "conv",
     "conv_transpose",
+    "grid_sample",
     "group_norm",
     "instance_norm",
     "interpolate",

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -59,6 +60,17 @@ class Arguments:
         except (TypeError, ValueError):
             raise self.error(f"{name} takes a static number, got {value!r}", TypeError) from None
 
+    def flag(self, name: str, value: Any) -> bool:
+        """Text is refused, since "false" would be true."""
+        if isinstance(value, str | jax.core.Tracer) or is_sequence(value):
+            raise self.error(f"{name} takes a static True or False, got {value!r}", TypeError)
+        return bool(value)
+
+    def word(self, name: str, value: Any, choices: Sequence[str]) -> str:
+        word = str(value).lower()
+        self.require(word in choices, f"{name} must be one of {choices}, got {value!r}")
+        return word
+
     def broadcast_residual(self, shape: Sizes) -> None:
         if "residual" in self.arrays:
             try:
@@ -81,6 +93,12 @@ class WindowedArguments(Arguments):
         self.channels = shape[-1] if channels_last else shape[1]
         self.spatial: Sizes = shape[1:-1] if channels_last else shape[2:]
         self.rank = len(self.spatial)
+
+    def require_static_image(self) -> None:
+        self.require(
+            all(isinstance(n, int) and n > 0 for n in self.spatial),
+            "x's spatial axes must be static, and not empty",
+        )
 
     def per_axis(self, name: str, value: Any) -> list[Any]:
         values = list(value) if is_sequence(value) else [value]

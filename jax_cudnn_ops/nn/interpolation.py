@@ -13,6 +13,7 @@ from jax_cudnn_ops.ops.interpolation import rules
 from jax_cudnn_ops.ops.interpolation.problem import Interpolation
 
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")
+_FILTER_OF = {"nearest-exact": "nearest", **dict.fromkeys(_LINEAR_MODES, "linear")}
 
 
 def interpolate(
@@ -22,24 +23,28 @@ def interpolate(
     mode: str = "nearest",
     align_corners: bool | None = None,
     *,
+    antialias: bool = False,
     channels_last: bool = False,
 ) -> jax.Array:
     """Resamples the spatial axes to `size`, or by `scale_factor`."""
     call = WindowedArguments("interpolate", channels_last, x=x)
-    word, modes = str(mode).lower(), ("nearest", "nearest-exact", _LINEAR_MODES[call.rank - 1])
+    filters = [_LINEAR_MODES[call.rank - 1], *["bicubic"] * (call.rank == 2)]
+    word, modes = str(mode).lower(), ("nearest", "nearest-exact", *filters, "area")
     call.require(
         word in (*modes, "linear"),
         f"with {call.rank} spatial axes, mode must be one of {modes}, got {mode!r}",
     )
-    is_linear = word in _LINEAR_MODES
-    call.require(is_linear or align_corners is None, "align_corners is for the linear modes only")
-    if is_linear and not jnp.issubdtype(call.dtype, jnp.inexact):
+    antialias, is_aligned = (
+        call.flag("antialias", antialias),
+        call.flag("align_corners", align_corners),
+    )
+    is_filter = word in (*filters, "linear")
+    for name, is_given in (("align_corners", align_corners is not None), ("antialias", antialias)):
+        call.require(is_filter or not is_given, f"{name} is for the linear and bicubic modes only")
+    if not (word.startswith("nearest") or jnp.issubdtype(call.dtype, jnp.inexact)):
         raise call.error(f"x must be floating-point for mode={mode!r}", TypeError)
     call.require((size is None) != (scale_factor is None), "give either size or scale_factor")
-    call.require(
-        all(isinstance(n, int) and n > 0 for n in call.spatial),
-        "x's spatial axes must be static, and not empty",
-    )
+    call.require_static_image()
     if size is not None:
         output = call.sizes("size", size)
         steps = [n / m for n, m in zip(call.spatial, output)]
@@ -52,10 +57,14 @@ def interpolate(
             f"scale_factor must leave each axis a finite size of at least 1, got {scale_factor!r}",
         )
         output = tuple(math.floor(n * f) for n, f in zip(call.spatial, factors))
-        # An axis that keeps its size is copied. Some of PyTorch's nearest kernels resample it.
-        steps = [1 if n == m else 1 / f for n, m, f in zip(call.spatial, output, factors)]
-    if align_corners:
-        steps = [(n - 1) / max(m - 1, 1) for n, m in zip(call.spatial, output)]
+        # An axis that keeps its size is copied. Some of PyTorch's nearest kernels resample it, and
+        # so do its bicubic ones without antialiasing.
+        may_copy = word != "bicubic" or antialias
+        steps = [
+            1 if n == m and may_copy else 1 / f for n, m, f in zip(call.spatial, output, factors)
+        ]
+    if is_aligned:
+        steps = [(n - 1) / (m - 1) if m > 1 else 0 for n, m in zip(call.spatial, output)]
     problem = Interpolation(
         kind="forward",
         dtype=call.dtype,
@@ -64,8 +73,10 @@ def interpolate(
         channels_last=call.channels_last,
         image=call.spatial,
         output=output,
-        mode="linear" if is_linear else "nearest",
-        half_pixel=word != "nearest" and not align_corners,
+        mode="cubic" if word == "bicubic" and antialias else _FILTER_OF.get(word, word),
+        # With antialiasing, PyTorch aligns the corners by the step alone.
+        half_pixel=word != "nearest" and (antialias or not is_aligned),
+        antialias=antialias,
         steps=tuple(steps),
     )
     return dispatch(rules.interpolate, problem, call.arrays["x"])

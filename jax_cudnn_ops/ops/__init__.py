@@ -4,6 +4,7 @@ from jax_cudnn_ops.core.operation import register
 from jax_cudnn_ops.ops import (
     activation,
     convolution,
+    grid_sample,
     interpolation,
     lrn,
     norm,
@@ -15,6 +16,7 @@ from jax_cudnn_ops.ops import (
 register(
     activation.OPERATION,
     convolution.OPERATION,
+    grid_sample.OPERATION,
     interpolation.OPERATION,
     lrn.OPERATION,
     norm.BY_CHANNEL,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_cudnn_ops.core.options import Options, current_options
-from jax_cudnn_ops.core.problem import Problem
+from jax_cudnn_ops.core.problem import CHANNELS, Problem, Tensor
 from jax_cudnn_ops.core.staging import staged
 from jax_cudnn_ops.sharding.meshes import keeping, with_auto_axes
 
@@ -16,12 +16,11 @@ from jax_cudnn_ops.sharding.meshes import keeping, with_auto_axes
 def _in_layout(
     body: Callable[..., Any], problem: Problem, options: Options, *arrays: jax.Array
 ) -> Any:
-    operands = [
-        (jnp.moveaxis(array, -1, 1) if problem.channels_last and tensor.batched else array).astype(
-            tensor.dtype
-        )
-        for array, tensor in zip(arrays, problem.operands)
-    ]
+    def described(array: jax.Array, tensor: Tensor) -> jax.Array:
+        has_channels_last = tensor.batched and problem.axis_order(tensor)[-1] == CHANNELS
+        return (jnp.moveaxis(array, -1, 1) if has_channels_last else array).astype(tensor.dtype)
+
+    operands = map(described, arrays, problem.operands)
     results = body(problem, options, *operands)
     if not problem.channels_last:
         return results

@@ -31,6 +31,8 @@ class Bench:
         self._workspace, *self._buffers = allocate_each(gpu, [_FIRST_WORKSPACE, *sizes])
         for call, buffer in zip(fill_calls(problem), self._buffers):
             extension.plan(gpu.ordinal, *call).time([buffer.address], 0, 1, 1)
+        for place, array in problem.constant_operands().items():
+            extension.write_bytes(gpu.ordinal, self._buffers[place].address, array.tobytes())
 
     def time(self, plan: extension.Plan, launches: int = 1, rounds: int = 1) -> list[float]:
         """Microseconds a launch, in each round. The plan may be for a smaller problem."""

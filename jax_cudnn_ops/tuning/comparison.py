@@ -51,7 +51,9 @@ def _noise(tensor: Tensor, seed: jax.Array) -> jax.Array:
 def _case(problem: Problem, seed: jax.Array) -> Arrays:
     """The part's operands and results, as they lie in memory, and whether they tell anything."""
     part = _part_of(problem)
-    drawn = [_noise(t, seed + np.uint32(_SEED_STEP * place)) for place, t in enumerate(part.operands)]
+    drawn = [
+        _noise(t, seed + np.uint32(_SEED_STEP * place)) for place, t in enumerate(part.operands)
+    ]
     # Without the barrier, XLA would compile the noise into every use of it.
     operands = lax.optimization_barrier(operation_of(part).consistent_operands(part, drawn))
     results = reference(part, *operands)

@@ -19,6 +19,7 @@ from support.random_problems import FAMILIES, problems_in, random_case
 CALLS = ["convolution", "cudnn pooling", "cudnn softmax", "lrn", "activation", "pooling", "softmax"]
 CALLS += ["direct", "direct_gradient", "banded", "banded_gradient", "mend"]
 CALLS += ["tensor_core", "tensor_core_gradient", "row_norm", "channel_sums", "interpolation"]
+CALLS += ["grid_sample", "grid_sample_image_gradient"]
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +133,12 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("channel_sums", {"scalars": [1, 8, 256, 2**17]}, "too many parts"),
         ("channel_sums", {"ROWS": 256, "COLUMNS": 2}, "COLUMNS must be from 1 to 1"),
         ("interpolation", {"TAPS": [1, 17, 2]}, "TAPS must fit IMAGE"),
+        ("interpolation", {"PASSES": [-1, 2, 0]}, "skip none"),
+        ("interpolation", {"PASSES": [-1, -1, 0]}, "a copied axis must keep its size"),
+        ("interpolation", {"scalars": [8, 9]}, "1 to 1024 rounds"),
+        ("grid_sample", {"TEAM": 3}, "TEAM must be a power of two"),
+        ("grid_sample", {"GRID": "float16"}, "GRID must be the type of ELEMENT"),
+        ("grid_sample_image_gradient", {"DETERMINISTIC": 1}, "workspace is smaller"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
     ],
 )

@@ -185,8 +185,8 @@ def clipped(y):
 
 IMAGE, FILTER = array(64, 64, 64, 16), array(3, 3, 16, 16)
 MISSES = {
-    "does not enlarge by whole": lambda x, w: jax.image.resize(x, (64, 96, 96, 16), "linear"),
-    "only if nearest or linear": lambda x, w: jax.image.resize(x, (64, 128, 128, 16), "cubic"),
+    "over 3 axes": lambda x, w: jax.image.resize(x, (32, 96, 96, 8), "linear"),
+    "which input is nearest": lambda x, w: jax.image.resize(x[:, :2], (64, 41, 64, 16), "nearest"),
     "lgamma is not among": lambda x, w: lax.lgamma(conv(x, w)),
     "has a custom_vjp": lambda x, w: clipped(conv(x, w)),
     "so small": lambda x, w: conv(jax.nn.silu(x[:1]), w),

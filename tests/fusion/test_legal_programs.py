@@ -193,22 +193,3 @@ def test_a_long_repetition_before_a_convolution_stays(dtype, factor):
 
     arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in ((8, 64, 80), (3, 80, 128))]
     assert fused(jco.optimize(function), *arrays) == []
-
-
-@pytest.mark.parametrize(
-    ("shape", "resized", "dtype", "is_ours"),
-    [
-        ((2, 54, 192, 288), (2, 54, 768, 1152), "float16", False),
-        ((8, 256, 1, 1), (8, 256, 128, 128), "bfloat16", False),
-        ((8, 128, 128, 21), (8, 512, 512, 21), "bfloat16", False),
-        ((16, 128, 128, 128), (16, 256, 256, 128), "bfloat16", True),
-        ((2, 54, 192, 288), (2, 54, 768, 1152), "float32", True),
-    ],
-)
-def test_a_resize_is_ours_only_where_that_is_faster(shape, resized, dtype, is_ours):
-    def text(method):
-        resize = jco.optimize(lambda x: jax.image.resize(x, resized, method))
-        return cuda_text(resize, jax.ShapeDtypeStruct(shape, dtype))
-
-    assert ("@jax_cudnn_ops_" in text("linear")) == is_ours
-    assert not re.search("@jax_cudnn_ops_|gather", text("nearest"))

@@ -1,4 +1,4 @@
-"""The norms and `interpolate`, beyond the random cases of the differential run."""
+"""The norms, beyond the random cases of the differential run."""
 
 import functools
 
@@ -174,32 +174,6 @@ def test_the_default_eps_of_rms_norm(dtype):
     assert_close(nn.rms_norm(x, np.int64(8)), expected.double().numpy())
 
 
-def test_interpolation_keeps_an_infinity_local_and_scatters_nothing():
-    x = np.zeros((1, 1, 6), "float32")
-    x[0, 0, 2] = np.inf
-    layer = functools.partial(nn.interpolate, scale_factor=np.float32(2), mode="Linear")
-    assert np.flatnonzero(run(layer, x)).tolist() == [3, 4, 5, 6]
-    assert "scatter" not in jax.jit(jax.grad(lambda x: layer(x).sum())).lower(x).as_text()
-    check_grads(jax.vmap(layer), (X,), 2)
-
-
-def test_a_linear_mode_copies_an_axis_that_keeps_its_size():
-    arguments = {"scale_factor": (1.1, 1.7), "mode": "bilinear"}
-    with jax.numpy_rank_promotion("raise"):
-        assert_close(
-            nn.interpolate(X, **arguments), F.interpolate(torch.tensor(X), **arguments).numpy()
-        )
-
-
-def test_nearest_interpolation_of_labels():
-    labels = RNG.integers(0, 255, (2, 1, 5, 7), "uint8")
-    for mode in ("nearest", "nearest-exact"):
-        expected = F.interpolate(torch.tensor(labels), [8, 3], mode=mode).numpy()
-        np.testing.assert_array_equal(
-            nn.interpolate(labels, [8, 3], mode=mode), expected, strict=True
-        )
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -220,10 +194,6 @@ def test_nearest_interpolation_of_labels():
         (lambda: nn.layer_norm(X, 5), r"normalized_shape \[5\] must be the end"),
         (lambda: nn.layer_norm(X, ()), "normalized_shape"),
         (lambda: nn.rms_norm(X, (5, 6), W), r"weight must have shape \[5, 6\]"),
-        (lambda: nn.interpolate(X), "either size or scale_factor"),
-        (lambda: nn.interpolate(X, 4, mode="bicubic"), "mode must be one of"),
-        (lambda: nn.interpolate(X, 4, align_corners=True), "align_corners is for the linear"),
-        (lambda: nn.interpolate(X, scale_factor=0.1), "scale_factor must leave"),
     ],
 )
 def test_bad_arguments_are_named_with_the_shapes(call, message):

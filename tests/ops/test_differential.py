@@ -32,7 +32,7 @@ from support.random_problems import (
 
 # How many of every hundred problems each family gets.
 SHARES = dict.fromkeys(FAMILIES, 2) | {
-    "extreme": 23,
+    "extreme": 21,
     "conv_general_dilated": 13,
     "lax_conv_transpose": 4,
     "conv": 8,

@@ -169,6 +169,12 @@ def calls(dtype, architecture=90):
             changed = dataclasses.replace(problem, kind=kind, **types)
             (route,) = operation_of(changed).routes
             yield route.candidates(changed, Options(), gpu)[0].call(changed, Options())
+    for kind in ("forward", "grid_gradient", "image_gradient"):
+        problem = problem_of(
+            lambda: nn.grid_sample(x, x[..., :2], padding_mode="reflection"), kind=kind
+        )
+        (route,), options = operation_of(problem).routes, Options(deterministic=architecture < 90)
+        yield route.candidates(problem, options, gpu)[0].call(problem, options)
 
 
 @pytest.mark.usefixtures("_nvrtc")
@@ -197,6 +203,7 @@ def test_every_kernel_compiles(architecture, dtype):
     kernels = [call.attributes for call in calls(dtype, architecture)] + helpers
     expected = {"pooling", "softmax", "direct", "direct_gradient", "mend", "fill", "compare"}
     expected |= {"separable_pooling", "check", "row_norm", "channel_sums", "interpolation"}
+    expected |= {"grid_sample", "grid_sample_image_gradient"}
     if architecture >= 80 and dtype.endswith("16"):
         expected |= {"banded", "banded_gradient"}
     if architecture >= 80 and dtype != "float64":

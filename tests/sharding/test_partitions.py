@@ -100,6 +100,7 @@ BY_OUR_KERNELS = {
     "maximum, uneven shards": (lambda x, w: nn.max_pool(x, 3, 2), ROWS, 2),
     "lax's wide minimum": (lambda x, w: lax_pool(x, np.inf, lax.min, 7, 1), TILES, 2),
     "interpolation": (lambda x, w: nn.interpolate(x, scale_factor=2), CHANNELS, 2),
+    "sampling": (lambda x, w: nn.grid_sample(x, w[:2, :, :, :2] / 2), CHANNELS, 3),
 }
 
 
@@ -213,6 +214,22 @@ def test_optimize_leaves_a_resize_along_an_explicitly_sharded_axis():
     x = placed(X, ROWS, AxisType.Explicit)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         assert_close(jax.jit(jco.optimize(resize))(x), jax.jit(resize)(x))
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("specs", [(P("a"), P("a", "b")), (P(None, None, "a"), P()), (P(), P("a"))])
+def test_a_grid_or_its_image_may_be_sharded_along_any_axis(specs, axis_type):
+    def step(x, grid):
+        return jax.value_and_grad(lambda *a: jnp.sin(nn.grid_sample(*a)).sum(), (0, 1))(x, grid)
+
+    arrays = X, W[:2, :, :, :2] / 2
+    with jco.options(route="reference"):
+        expected = jax.jit(step)(*arrays)
+    with jax.set_mesh(mesh_of(axis_type)):
+        before = len(host.slices_run)
+        assert_close(jax.jit(step)(*map(placed, arrays, specs, [axis_type] * 2)), expected)
+    # Any point may read any row, so XLA keeps an image whose rows are sharded.
+    assert len(host.slices_run) > before or specs[0] == P(None, None, "a")
 
 
 def test_running_statistics_count_every_devices_positions():

@@ -61,8 +61,10 @@ CONSTANTS = {
 
 
 def outdated(name):
-    """How many of a layer's passes are now fused otherwise, and so are tuned anew."""
+    """How many of a layer's passes now run otherwise, and so are tuned anew."""
     family, _, activation = name.partition("_")
+    if name in ("linear", "nearest"):  # Their kernel now has settings to choose among.
+        return 2
     if family not in ("dense", "depthwise") or not activation:
         return 0
     # With a residual, XLA makes the cotangent, and the input gradient stays bare.
@@ -128,7 +130,7 @@ def test_a_layer_runs_by_its_stored_choices(name, handlers, empty_cache, monkeyp
     if name == "dense_sigmoid":  # All of its passes are outdated, and now round less often.
         assert_close(actual, in_float64_on_cpu(layer.step, *layer.arguments()))
     else:
-        assert found > 0
+        assert found > 0 or name in ("linear", "nearest")
         assert_as_stored(name, actual)
 
 

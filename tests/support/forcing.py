@@ -11,7 +11,7 @@ import numpy as np
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.gpu import Gpu, local_gpu
 from jax_cudnn_ops.core.options import Options
-from jax_cudnn_ops.fusion.patterns import upsampling, views
+from jax_cudnn_ops.fusion.patterns import resizes, upsampling, views
 from jax_cudnn_ops.ops import primitive
 from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.convolution.routes import direct, kernels, tensor_core
@@ -122,7 +122,7 @@ def on_own_kernels():
 def fusing_at_any_size():
     """`optimize` leaves small tensors to XLA, and tests can afford no others."""
     with (
-        mock.patch.object(upsampling, "kernel_wins", return_value=True),
+        mock.patch.object(resizes, "FEWEST_ELEMENTS_A_FACTOR", 0),
         mock.patch.object(upsampling, "_MOST_SHARE_OF_PRODUCTS", 1),
         mock.patch.object(views, "FEWEST_BYTES", 0),
         mock.patch.object(tensor_core, "competes", return_value=True),

@@ -39,10 +39,13 @@ def sound_calls():
     rows = problem_of(lambda x: nn.layer_norm(x, 16, activation="gelu", residual=x), X)
     sums = problem_of(nn.instance_norm, X)
     resampled = with_tables(problem_of(lambda x: nn.interpolate(x, 20, mode="linear"), X)).problem
+    sampled = functools.partial(problem_of, lambda x: nn.grid_sample(x, x[..., :2]), X)
     served = {
         "row_norm": ("kernel", dataclasses.replace(rows, kind="gradient")),
         "channel_sums": ("kernel", sums),
         "interpolation": ("kernel", resampled),
+        "grid_sample": ("kernel", sampled()),
+        "grid_sample_image_gradient": ("kernel", sampled(kind="image_gradient")),
         "convolution": ("cudnn", forward),
         "cudnn pooling": ("cudnn", average),
         "cudnn softmax": ("cudnn", softmax),

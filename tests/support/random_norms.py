@@ -1,6 +1,5 @@
-"""Seeded random cases of the norms and of interpolation, with PyTorch as their reference."""
+"""Seeded random cases of the norms, with PyTorch as their reference."""
 
-import dataclasses
 import math
 
 import jax.numpy as jnp
@@ -16,7 +15,6 @@ from support.cases import (
     Case,
     by_torch,
     cotangent_of,
-    selecting_or_averaging,
     sizes,
     to_last,
 )
@@ -87,22 +85,3 @@ def row_norm(name, rng):
     shape = (*pick(rng, (), (3,), (2, 5), (4, 300 // math.isqrt(row[-1]))), *row)
     arguments = {"normalized_shape": row, "eps": pick(rng, 1e-5, 0.1)}
     return norm_case(rng, name, shape, row, arguments, math.prod(row))
-
-
-def interpolate(rng):
-    rank, channels_last = pick(rng, 1, 2, 2, 3), pick(rng, False, True)
-    shape = (pick(rng, 1, 3), pick(rng, 1, 3, 16), *sizes(rng, rank, 3, 4, 7, 10))
-    linear = ("linear", "bilinear", "trilinear")[rank - 1]
-    arguments = pick(
-        rng,
-        {"size": sizes(rng, rank, 1, 2, 5, 9, 16)},
-        {"scale_factor": pick(rng, 2, 3, sizes(rng, rank, 0.5, 1.5, 2.0, 2.7))},
-    ) | pick(rng, {"mode": "nearest"}, {"mode": linear}, {"mode": linear, "align_corners": True})
-
-    def ours(x):
-        return nn.interpolate(x, **arguments, channels_last=channels_last)
-
-    x = to_last(normal(rng, shape, pick(rng, *FLOATS)), channels_last)
-    exact = by_torch(lambda x: F.interpolate(x, **arguments), [0] * channels_last)
-    case = selecting_or_averaging(rng, ours, x, exact, True, 8**rank, ())
-    return dataclasses.replace(case, **OWN_KERNELS)

@@ -33,7 +33,8 @@ from support.lax_arguments import (
     random_pool,
     random_transposed_convolution,
 )
-from support.random_norms import channel_norm, interpolate, row_norm
+from support.random_norms import channel_norm, row_norm
+from support.random_resampling import grid_sample, interpolate
 
 PADDING_MODES = ("circular", "reflect", "replicate")
 OURS = ("auto", "auto", "cudnn")
@@ -444,6 +445,7 @@ FAMILIES = {
     **named(channel_norm, "batch_norm", "group_norm", "instance_norm"),
     **named(row_norm, "layer_norm", "rms_norm"),
     "interpolate": interpolate,
+    "grid_sample": grid_sample,
 }
 
 

@@ -20,6 +20,8 @@ import numpy as np
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Call
 from jax_cudnn_ops.core.gpu import Gpu
+from jax_cudnn_ops.core.operation import operation_of
+from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.tuning.compiled_code import compile_within
 
 from support import load_nvrtc, pick
@@ -59,7 +61,7 @@ RACE = b"""
   ret;
 }
 """
-FINITE, NAN = 0x3C, 0xFF  # As every byte of a float of any width.
+FINITE, HUGE, NAN = 0x3C, 0x7B, 0xFF  # As every byte of a float of any width.
 
 
 class Device:
@@ -77,12 +79,14 @@ class Device:
         status = getattr(self._driver, function)(*arguments)
         assert status == 0, f"{function} returned {status}"
 
-    def launch(self, call):
+    def launch(self, call, second=FINITE):
+        """`second` fills the second buffer, which may be a grid."""
         sizes = [*call.attributes["slice_bytes"], call.attributes.get("workspace") or 1]
         buffers = [ctypes.c_uint64() for _ in sizes]
         for place, (buffer, size) in enumerate(zip(buffers, map(ctypes.c_size_t, sizes))):
             # Given nothing but NaN, the repair computes every element.
             value = NAN if (call.attributes["kernel"], place) == ("mend", 3) else FINITE
+            value = second if place == 1 else value
             self._call("cuMemAlloc_v2", ctypes.byref(buffer), size)
             self._call("cuMemsetD8_v2", buffer, value, size)
         self._call("cuCtxSynchronize")
@@ -100,7 +104,9 @@ def tuners_kernel(name, sizes, count):
 
 def problems(seeds, rng):
     for family in FAMILIES:
-        for _ in range(seeds * (4 if family == "real_layer" else 1)):
+        for _ in range(
+            seeds * (4 if family in ("real_layer", "interpolate", "grid_sample") else 1)
+        ):
             yield from problems_in(random_case(family, rng))
     for _ in range(3 * seeds):
         yield from problems_in(narrow_layer(rng))
@@ -117,6 +123,9 @@ def own_calls(seeds, architecture=90):
     yield tuners_kernel("fill", [4000], 1000)
     yield tuners_kernel("compare", [4000, 4000, 16], 1000)
     yield from (call for _, call in sound_calls().values() if call.family == "kernel")
+    scatter, _ = sound_calls()["grid_sample_image_gradient"]
+    (route,), options = operation_of(scatter).routes, Options(deterministic=True)
+    yield route.candidates(scatter, options, None)[0].call(scatter, options)
     rng = np.random.default_rng(13)
     for problem in problems(seeds, rng):
         by_kernel = {}
@@ -141,7 +150,9 @@ def launch(what, seeds):
         )
     compile_within(600, calls, device.gpu)
     for call in calls:
-        device.launch(call)
+        is_sampling = call.attributes["kernel"].startswith("grid_sample")
+        for value in (FINITE, HUGE, HUGE | 0x80, NAN) if is_sampling else (FINITE,):
+            device.launch(call, value)
     counts = collections.Counter(call.attributes["kernel"] for call in calls)
     print(f"{len(calls)} launches:", ", ".join(f"{n} {name}" for name, n in counts.most_common()))
 

@@ -8,6 +8,8 @@ KERNELS = [
     "row_norm",
     "channel_sums",
     "interpolation",
+    "grid_sample",
+    "grid_sample_image_gradient",
     "pooling",
     "softmax",
     "direct",
@@ -36,6 +38,8 @@ def differences():
             "row_norm": {{"CENTERED": 0}},
             "channel_sums": {{"scalars": [1, 7, 256, 1], "slice_bytes": [3584, 28, 28]}},
             "interpolation": {{"TAPS": [1, 1, 2]}},
+            "grid_sample": {{"PADDING": 1}},
+            "grid_sample_image_gradient": {{"ALIGNED": 1}},
             "pooling": {{"NEGATED": 1}},
             "softmax": {{"LOG": 1}},
         }}

@@ -5,6 +5,7 @@
 // and stores those of any other operands.
 #include "kernels/common/partial_sums.cuh"
 #include "kernels/common/pointwise.cuh"
+#include "kernels/common/teams.cuh"
 
 using Index = INDEX;
 using Result = RESULT;
@@ -45,9 +46,7 @@ Number Mean(Term term) {
   Number sum = 0;
   UNROLLED for (int i = 0; i < kValues; ++i)
     sum += Exists(i / LANES) ? term(i) : 0;
-  UNROLLED for (int step = 1; step < TEAM && step < kWarp; step *= 2) {
-    sum += __shfl_xor_sync(~0u, sum, step);
-  }
+  sum = SumOfTeam<Lesser(TEAM, kWarp)>(sum);
   if constexpr (TEAM > kWarp) {
     __shared__ Number of_warps[kThreadsPerBlock / kWarp];
     __syncthreads();

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from jax_cudnn_ops.fusion.fusions import Fusion
 from jax_cudnn_ops.fusion.graph import Graph
-from jax_cudnn_ops.fusion.patterns import convolution, norm, padding, pooling, upsampling
+from jax_cudnn_ops.fusion.patterns import convolution, norm, padding, pooling, resizes, upsampling
 
 Pattern = Callable[[Graph], Iterator[Fusion]]
 # Earlier ones have the first claim on a node.
@@ -13,6 +13,6 @@ PATTERNS: dict[str, Pattern] = {
     "nearest upsampling + convolution": upsampling.fuse_with_convolutions,
     "norm": norm.fuse,
     "convolution": convolution.fuse,
-    "upsampling": upsampling.replace_resizes,
+    "resize": resizes.replace,
     "dilated pool": pooling.replace_dilated,
 }

@@ -1,4 +1,4 @@
-"""Upsampling: `jax.image.resize` alone, and any nearest upsampling before a convolution."""
+"""Any nearest upsampling before a convolution."""
 
 import functools
 import itertools
@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_cudnn_ops.adoption.adopted import adopting
-from jax_cudnn_ops.core.arrays import widened
 from jax_cudnn_ops.core.problem import HALVES, Sizes
 from jax_cudnn_ops.core.route import first_reason
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
+from jax_cudnn_ops.fusion.patterns.resizes import only_repeats
 from jax_cudnn_ops.fusion.patterns.views import (
     TOO_SMALL,
     Broadcast,
@@ -24,19 +24,10 @@ from jax_cudnn_ops.fusion.patterns.views import (
     is_float,
     is_small,
 )
-from jax_cudnn_ops.ops.dispatch import dispatch
-from jax_cudnn_ops.ops.interpolation.problem import Interpolation
-from jax_cudnn_ops.ops.interpolation.rules import interpolate
-from jax_cudnn_ops.sharding.meshes import is_sharded_beyond_batch
 
-_METHODS = ("nearest", "linear")
 # A gradient gathers all that an element became, so beyond this too few threads have the work.
 _MOST_FACTOR = 4
 _MOST_SHARE_OF_PRODUCTS = 0.5
-# JAX finds positions in f32, so on a longer axis it does not just repeat each element.
-_LONGEST_EXACT_AXIS = 2**21
-# On a shorter axis, JAX's matrix is so small that its product is as fast as our kernel.
-_SHORTEST_GAINFUL_AXIS = 16
 
 
 def _factors(small: Sizes, large: Sizes) -> Sizes | None:
@@ -63,64 +54,10 @@ def repetition(graph: Graph, value: Value) -> tuple[Value, Sizes] | None:
     return (source, factors) if Broadcast(*interleaved).varying == broadcast.varying else None
 
 
-@functools.lru_cache(256)
-def _resizes(aval: Any, shape: Sizes) -> dict[str, str]:
-    """The text of each way to resize to that shape, with its method."""
-    texts: dict[str, str] = {}
-    for method, antialias in itertools.product(_METHODS, (True, False)):
-        resize = functools.partial(jax.image.resize, method=method, antialias=antialias)
-        for mapped in range(1 + (aval.shape[0] == shape[0])):
-            call = functools.partial(resize, shape=shape[mapped:])
-            equations = jax.make_jaxpr(jax.vmap(call) if mapped else call)(aval).jaxpr.eqns
-            texts |= {str(e.params["jaxpr"]): method for e in equations if "jaxpr" in e.params}
-    return texts
-
-
-def _resize_method(node: Node) -> str | None:
-    """Of a call to `jax.image.resize` that enlarges floats by whole factors."""
-    if node.params["name"] != "_resize" or len(node.equation.outvars) != 1:
-        return None
-    if len(node.inputs) != 1 or not (is_float(x := node.inputs[0]) and is_float(node.output)):
-        return None
-    if not _factors(x.aval.shape, shape := node.output.aval.shape) or x.aval.shape == shape:
-        return None
-    if is_sharded_beyond_batch([x.aval], [0]):  # JAX cannot trace every method on such a type.
-        return None
-    return _resizes(x.aval, shape).get(str(node.params["jaxpr"]))
-
-
-def _why_resize_is_unknown(node: Node) -> str | None:
-    """Of a call to jit that `_resize_method` has refused. None unless it resizes."""
-    if node.params["name"] != "_resize" or not node.inputs:
-        return None
-    x, y = node.inputs[0], node.output
-    if x.aval.shape == y.aval.shape:
-        return None
-    return first_reason(
-        {
-            "it resizes no floats": not (is_float(x) and is_float(y)),
-            "it is sharded along another axis than the batch": is_sharded_beyond_batch(
-                [x.aval], [0]
-            ),
-            "it does not enlarge by whole factors": not _factors(x.aval.shape, y.aval.shape),
-            "whole factors are taken only if nearest or linear, at the default precision": True,
-        }
-    )
-
-
-def _grown_axes(node: Node) -> list[int]:
-    sizes = zip(node.inputs[0].aval.shape, node.output.aval.shape)
-    return [axis for axis, (before, after) in enumerate(sizes) if before != after]
-
-
-def _is_exact(node: Node) -> bool:
-    return all(node.output.aval.shape[axis] <= _LONGEST_EXACT_AXIS for axis in _grown_axes(node))
-
-
 def _smallest(graph: Graph, value: Value) -> Value:
     """The value of which this one is the nearest upsampling, or else itself."""
     node = graph.producer(value, "jit")
-    if node and _resize_method(node) == "nearest" and _is_exact(node):
+    if node and only_repeats(node):
         return _smallest(graph, node.inputs[0])
     found = repetition(graph, value)
     return _smallest(graph, found[0]) if found else value
@@ -180,67 +117,3 @@ def fuse_with_convolutions(graph: Graph) -> Iterator[Fusion]:
             is_done = graph.replace(node, _upsampled_convolution, static, x, rhs, is_cuda_only=True)
             reason = None if is_done else OTHER_TYPE
         yield fusion(["nearest upsampling", "convolution"], node, x, reason)
-
-
-def _nearest(shape: Sizes, x: jax.Array) -> jax.Array:
-    """XLA fuses a broadcast with what follows it. Its gradient is summed in f32."""
-    interleaved = [size for n, m in zip(x.shape, shape) for size in (n, m // n)]
-    repeated = lax.broadcast_in_dim(widened(x), interleaved, range(0, 2 * x.ndim, 2))
-    return repeated.reshape(shape).astype(x.dtype)
-
-
-def _linear(axes: range, shape: Sizes, x: jax.Array) -> jax.Array:
-    before, after = x.shape[: axes.start], x.shape[axes.stop :]
-    spatial, size = (each[axes.start : axes.stop] for each in (x.shape, shape))
-    if after:
-        planes = x.reshape(math.prod(before), *spatial, math.prod(after))
-    else:
-        planes = x.reshape(math.prod(before[:1]), math.prod(before[1:]), *spatial)
-    problem = Interpolation(
-        kind="forward",
-        dtype=x.dtype.name,
-        batch=len(planes),
-        channels=planes.shape[-1 if after else 1],
-        channels_last=bool(after),
-        image=spatial,
-        output=tuple(size),
-        mode="linear",
-        half_pixel=True,
-        steps=tuple(n / m for n, m in zip(spatial, size)),
-    )
-    enlarged: jax.Array = dispatch(interpolate, problem, planes)
-    return enlarged.reshape(shape)
-
-
-def kernel_wins(x: Any, shape: Sizes, grown: list[int]) -> bool:
-    """Whether ours is expected to beat JAX's products, which in 16 bits run on tensor cores."""
-    has_wide_loads = math.prod(shape[grown[-1] + 1 :]) * x.dtype.itemsize % 16 == 0
-    shortest = _SHORTEST_GAINFUL_AXIS * (1 if has_wide_loads else 2)
-    return (has_wide_loads or x.dtype.name not in HALVES) and all(
-        x.shape[axis] >= shortest and shape[axis] <= _MOST_FACTOR * x.shape[axis] for axis in grown
-    )
-
-
-def replace_resizes(graph: Graph) -> Iterator[Fusion]:
-    """JAX's gradient of the nearest is a scatter, and its linear one is a dense matrix product."""
-    for node in graph.named("jit"):
-        if not (method := _resize_method(node)):
-            if reason := _why_resize_is_unknown(node):
-                yield fusion(["resize"], node, node.inputs[0], reason)
-            continue
-        x, shape, grown = node.inputs[0], node.output.aval.shape, _grown_axes(node)
-        axes, is_linear = range(grown[0], grown[-1] + 1), method == "linear"
-        reason = first_reason(
-            {
-                "it resizes over 3 axes, or along a sharded one": len(axes) > 3
-                or is_sharded_beyond_batch([x.aval], [0 if axes.start else None]),
-                TOO_SMALL: is_small(x if is_linear else node.output),
-                "JAX rounds the positions on so long an axis": not _is_exact(node),
-                "JAX's matrix products are as fast as our kernel": is_linear
-                and not kernel_wins(x.aval, shape, grown),
-            }
-        )
-        function, static = (_linear, (axes, shape)) if is_linear else (_nearest, (shape,))
-        if not (reason or graph.replace(node, function, static, x, is_cuda_only=True)):
-            reason = OTHER_TYPE
-        yield fusion([f"{method} upsampling"], node, x, reason)

@@ -62,7 +62,7 @@ def nan_repair(problem: Convolution) -> Postprocess | None:
     if problem.kind == "kernel_gradient":
         return None
     fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-    repair = NanRepair(**fields | {"features_last": problem.channels_last})
+    repair = dataclasses.replace(NanRepair(**fields), features_last=problem.channels_last)
     source, result = problem.operands[0].nbytes, problem.results[0].nbytes
     # One launch searches for suspects. A partitioned call cannot work in place, so it copies.
     traffic = min(source, result) + 2 * result * problem.sliced

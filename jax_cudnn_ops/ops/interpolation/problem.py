@@ -1,13 +1,12 @@
-"""Nearest and linear resampling, and the tables that say which inputs make each output."""
+"""Resampling by a filter that treats each axis alone."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
 from jax_cudnn_ops.core.problem import (
     CHANNELS,
-    Distribution,
     Factor,
     Problem,
     Sizes,
@@ -16,26 +15,9 @@ from jax_cudnn_ops.core.problem import (
     spell,
     summed_as,
 )
+from jax_cudnn_ops.ops.interpolation.tables import Axis, Table, table_of
 
-
-class Table(NamedTuple):
-    """Along one axis, result `i` weighs the operand's elements from `starts[i]` on."""
-
-    starts: np.ndarray
-    weights: np.ndarray
-
-
-def _table(results: np.ndarray, sources: np.ndarray, weights: np.ndarray, shape: Sizes) -> Table:
-    """Of a sparse matrix, given by its entries."""
-    (count, size), exists = shape, weights != 0
-    results, sources, weights = results[exists], sources[exists], weights[exists]
-    starts = np.full(count, size)
-    np.minimum.at(starts, results, sources)
-    taps = (sources - starts[results]).max() + 1
-    starts = np.minimum(starts, size - taps)
-    table = np.zeros((count, taps))
-    np.add.at(table, (results, sources - starts[results]), weights)
-    return Table(starts.astype("int32"), table)
+_UNIT = Table(np.zeros(1, "int32"), np.ones((1, 1)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,10 +27,14 @@ class Interpolation(Problem):
     channels: int
     image: Sizes
     output: Sizes
-    mode: str  # "nearest" or "linear"
+    # "nearest", "linear", "lanczos3" or "lanczos5"; "cubic" as in Pillow, or "bicubic" as in
+    # OpenCV; "area" as in PyTorch, or "box", which is JAX's "area".
+    mode: str
     steps: tuple[float, ...]  # The distance between outputs, in inputs.
     # Whether positions are counted from an element's edge, rather than from its center.
     half_pixel: bool
+    antialias: bool = False  # Where an axis shrinks, the filter widens with the step.
+    position_type: str | None = None  # Of `jax.image.resize`, whose roundings are then kept.
     # Where the tables are operands too, the most taps along each axis.
     taps: Sizes | None = None
 
@@ -79,25 +65,28 @@ class Interpolation(Problem):
             return self._divided(count, "channels")
         return super().shard(factor, count)
 
-    def test_data(self, tensor: Tensor) -> Distribution:
-        return Distribution(0, 0) if tensor.dtype == "int32" else super().test_data(tensor)
+    @property
+    def axes(self) -> list[Axis]:
+        shared = self.mode, self.half_pixel, self.antialias, self.position_type or "float64"
+        return [Axis(*own, *shared) for own in zip(self.image, self.output, self.steps)]
 
     def table(self, axis: int) -> Table:
-        size, count = self.image[axis], self.output[axis]
-        outputs, step, half = np.arange(count), self.steps[axis], self.half_pixel / 2
-        if self.mode == "nearest":
-            # PyTorch finds the position in f32, which decides those that fall on a border.
-            dtype = "float32" if count < 2**23 else "float64"
-            at = np.floor((outputs + half).astype(dtype) * np.array(step, dtype))
-            inputs, weights = np.minimum(at.astype(int), size - 1), np.ones(count)
-        else:
-            share, below = np.modf(np.clip((outputs + half) * step - half, 0, size - 1))
-            inputs = np.minimum(np.concatenate([below, below + 1]).astype(int), size - 1)
-            outputs, weights = np.tile(outputs, 2), np.concatenate([1 - share, share])
-        if self.kind == "forward":
-            return _table(outputs, inputs, weights, (count, size))
-        return _table(inputs, outputs, weights, (size, count))
+        return table_of(self.axes[axis], self.kind != "forward")
+
+    @property
+    def tables(self) -> list[Table]:
+        """For three axes, as the kernel has them."""
+        rank = len(self.image)
+        return [*[_UNIT] * (3 - rank), *map(self.table, range(rank))]
+
+    def constant_operands(self) -> dict[int, np.ndarray]:
+        if self.taps is None:
+            return {}
+        tables, most = self.tables, max(self.taps)
+        padded = [np.pad(t.weights, [(0, 0), (0, most - n)]) for t, n in zip(tables, self.taps)]
+        weights = np.concatenate(padded).ravel().astype(self.operands[2].dtype)
+        return {1: np.concatenate([table.starts for table in tables]), 2: weights}
 
     def _details(self) -> list[str]:
         shapes = (spell((self.batch, self.channels, *sizes)) for sizes in (self.image, self.output))
-        return [" -> ".join(shapes), self.mode]
+        return [" -> ".join(shapes), self.mode, *["antialiased"] * self.antialias]

@@ -24,6 +24,7 @@ MATH(cos)
 MATH(atan)
 MATH(floor)
 MATH(ceil)
+MATH(rint)
 MATH(tanh)
 MATH(fabs)
 MATH(sqrt)
@@ -31,6 +32,7 @@ MATH(sqrt)
 #define rsqrt(x) (1 / sqrt(x))
 #define fma __builtin_fma
 #define pow __builtin_pow
+#define fmod __builtin_fmod
 #define fmax __builtin_fmax
 #define fmin __builtin_fmin
 #define ldexp __builtin_ldexp
@@ -53,6 +55,11 @@ void atomicMax(T* at, T value) {
 template <typename T>
 void atomicAdd(T* at, T value) {
   *at += value;
+}
+
+template <typename T>
+void atomicOr(T* at, T value) {
+  *at |= value;
 }
 
 // From scheduler.cc.

@@ -14,7 +14,9 @@ from support.native import library
 HERE = Path(__file__).parent
 # Kernels that stride over their work get so few blocks that they have to.
 STRIDING = {"direct", "repair_nans", "pooling", "separable_pooling", "softmax"}
-STRIDING |= {"fill", "compare", "check", "poison", "interpolation", "row_norm"}
+STRIDING |= {"fill", "compare", "check", "poison", "row_norm", "grid_sample"}
+STRIDING |= {"clear_sums", "measure_terms", "add_terms", "store_sums"}
+STRIDING |= {f"interpolation_{n}" for n in range(3)}
 MOST_STRIDING_BLOCKS = 3
 MARGIN = 1024
 FEWEST_TO_OPTIMISE = 10_000  # With fewer elements, compiling takes longer than running.

@@ -1,0 +1,85 @@
+// The image's gradient: each point adds its cotangent to its corners, by atomics.
+//
+// Those cost by the sector that a warp touches. So the sums lie as [sample, group, position, GROUP]
+// channels, and neighbouring threads take neighbouring channels, or a point's left and right.
+// Unless that is the result's own layout and type, they are in the workspace.
+#include "kernels/grid_sample/fixed_point.cuh"
+#include "kernels/grid_sample/points.cuh"
+
+using Sum = Choose<DETERMINISTIC, FixedPointSum<kOutputPlane>, Number>::Type;
+
+constexpr Index kGroups = CeilDiv(CHANNELS, GROUP), kSumsASample = kGroups * kImagePlane * GROUP;
+
+#if HAS_WORKSPACE
+#define SUMS_PARAMETER Sum *workspace,
+#define SUMS workspace
+#else
+#define SUMS_PARAMETER
+#define SUMS (gradient + first * kSumsASample)
+#endif
+// Each stage takes `count` samples, from `first` on.
+#define PARAMETERS                                                                               \
+  const Element *__restrict__ cotangent, const Coordinate *__restrict__ grid, Element *gradient, \
+      SUMS_PARAMETER int64 first, int64 count
+
+template <typename Add>
+void Scatter(const Element* __restrict__ cotangent, const Coordinate* __restrict__ grid, Sum* sums,
+             Index first, Index count, Add add) {
+  ForEach(count * kTiledPlane * (ACROSS * SIDES), [&](Index rest) {
+    const int lane = Take(rest, Index(ACROSS)), side = Take(rest, Index(SIDES));
+    const Point point(grid, rest, first, count);
+    if (!point.exists) return;
+    Sum* const own = sums + (point.sample - first) * kSumsASample;
+#pragma unroll 4
+    for (Index channel = lane; channel < CHANNELS; channel += ACROSS) {
+      const Number dy = cotangent[Offset(kOutputPlane, point.sample, point.position, channel)];
+      UNROLLED for (int k = 0; k < kCorners; k += SIDES) {
+        const Corner corner = point.At(k + side);
+        Index group = channel;
+        const Index member = Take(group, Index(GROUP));
+        if (corner.exists)
+          add(own[(group * kImagePlane + corner.position) * GROUP + member], dy * corner.weight);
+      }
+    }
+  });
+}
+
+KERNEL clear_sums(PARAMETERS) {
+  ForEach(Index(count) * kSumsASample, [&](Index i) { SUMS[i] = Sum(); });
+}
+
+#if DETERMINISTIC
+KERNEL measure_terms(PARAMETERS) {
+  Scatter(cotangent, grid, SUMS, first, count, [](Sum& sum, Number term) { sum.Measure(term); });
+}
+
+KERNEL add_terms(PARAMETERS) {
+  Scatter(cotangent, grid, SUMS, first, count, [](Sum& sum, Number term) { sum.Add(term); });
+}
+#else
+KERNEL add_terms(PARAMETERS) {
+  Scatter(cotangent, grid, SUMS, first, count,
+          [](Sum& sum, Number term) { atomicAdd(&sum, term); });
+}
+#endif
+
+#if HAS_WORKSPACE
+KERNEL store_sums(PARAMETERS) {
+  Element* const results = gradient + first * CHANNELS * kImagePlane;
+  if (CHANNELS_LAST) {
+    return ForEach(Index(count) * kSumsASample, [&](Index i) { results[i] = Number(SUMS[i]); });
+  }
+  ForEach(Index(count) * kGroups * kImagePlane, [&](Index i) {
+    Index sample = i;
+    const Index position = Take(sample, kImagePlane), channel = Take(sample, kGroups) * GROUP;
+    constexpr int kRun = CHANNELS_LAST ? 1 : GROUP;
+    Number values[kRun];
+    UNROLLED for (int n = 0; n < kRun; ++n)
+      values[n] = SUMS[i * GROUP + n];
+    UNROLLED for (int n = 0; n < kRun; ++n) {
+      if (channel + n < CHANNELS)
+        results[Offset(kImagePlane, sample, position, channel + n)] = values[n];
+    }
+  });
+}
+#endif

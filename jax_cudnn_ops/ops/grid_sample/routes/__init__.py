@@ -1,0 +1,1 @@
+"""The ways to sample at a grid as a custom call."""
