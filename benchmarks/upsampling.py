@@ -61,6 +61,9 @@ CASES = [
         for case in (
             Case("linear", "bfloat16", (8, 16, 16, 256), (1, 4, 4, 1)),
             Case("linear", "float32", (16, 64, 32, 32), (1, 1, 4, 4)),
+            Case("linear", "bfloat16", (8, 128, 128, 21), (1, 4, 4, 1)),
+            Case("linear", "bfloat16", (64, 512, 4, 4), (1, 1, 2, 2)),
+            Case("linear", "bfloat16", (8, 80, 64), (1, 1, 128)),
             Case("nearest", "float16", (4, 540, 960, 3), (1, 4, 4, 1)),
             Case("nearest", "bfloat16", (16, 64, 64, 64), (1, 1, 2, 2)),
             Case("nearest", "bfloat16", (8, 64, 64, 256), (1, 2, 2, 1), 256),

@@ -1,7 +1,7 @@
 """Takes a layer's arrays to its primitive: layout, dtype, sharding and the options in force."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,23 +27,27 @@ def _in_layout(
     return jax.tree.map(lambda result: jnp.moveaxis(result, 1, -1), results)
 
 
-def _sharded_axes(problem: Problem, x: jax.Array) -> list[int]:
-    """The axes of x, in the caller's layout, whose sharding the results can keep."""
-    sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return []
-    given, made = problem.factors[0], problem.factors[len(problem.operands)]
-    kept = []
-    for place, axis in enumerate(problem.axis_order(problem.operands[0])):
-        names = jax.tree.leaves(sharding.spec.partitions[place])
-        shards = math.prod(sharding.mesh.shape[name] for name in names)
-        if names and given[axis] == made[axis] and problem.results[0].shape[axis] % shards == 0:
-            kept.append(place)
-    return kept
+def _result_sharding(problem: Problem, arrays: Sequence[jax.Array]) -> jax.NamedSharding:
+    """In the caller's layout. It follows the first operand, and then a second that has a batch."""
+    unsharded = keeping([], *arrays)
+    if not unsharded.mesh.explicit_axes:
+        return unsharded
+    result, made = problem.results[0], problem.factors[len(problem.operands)]
+    parts: dict[int, Any] = {}
+    for number, (array, tensor) in enumerate(zip(arrays[:2], problem.operands)):
+        given, spec = problem.factors[number], jax.typeof(array).sharding.spec
+        if number and not (tensor.batched and len(given) == len(made)):
+            break
+        for axis, part in zip(problem.axis_order(tensor), spec.partitions):
+            names = jax.tree.leaves(part)
+            shards = math.prod(unsharded.mesh.shape[name] for name in names)
+            is_free = names and set(names).isdisjoint(jax.tree.leaves(parts))
+            if is_free and given[axis] == made[axis] and result.shape[axis] % shards == 0:
+                parts.setdefault(axis, part)
+    return unsharded.update(spec=jax.P(*map(parts.get, problem.axis_order(result))))
 
 
 def dispatch(body: Callable[..., Any], problem: Problem, *arrays: jax.Array) -> Any:
     """Calls `body(problem, options, *operands)` on arrays that are in the caller's layout."""
-    out_sharding = keeping(_sharded_axes(problem, arrays[0]), *arrays)
     run = staged(_in_layout, body, problem, current_options())
-    return with_auto_axes(run, out_sharding, *arrays)
+    return with_auto_axes(run, _result_sharding(problem, arrays), *arrays)

@@ -10,7 +10,7 @@ import torch
 
 import jax_cudnn_ops as jco
 
-from benchmarks import training
+from benchmarks import resampling, training
 from benchmarks.blocks import flax_blocks, torch_blocks
 from benchmarks.blocks.blocks import load_blocks
 from benchmarks.layers import jax_layers, torch_layers, workloads
@@ -76,6 +76,19 @@ def test_a_block_is_the_same_in_flax_and_pytorch(full):
     assert y.shape == expected.shape
     apply = jax.jit(lambda *arrays: flax.apply(variables, *arrays, mutable=True)[0])
     assert_close(apply(*inputs), expected, "float32")
+
+
+@pytest.mark.parametrize("full", resampling.CASES[::2], ids=lambda case: case.name)
+def test_a_resampling_is_the_same_for_each_contender(full):
+    spatial, size = (
+        tuple(min(n, 3 + n // 64) for n in each) for each in (full.shape[2:], full.size)
+    )
+    case = full._replace(dtype="float32", shape=(2, 3, *spatial), size=size)
+    arrays = resampling._arrays(case)
+    layers = [case.ours] if case.mode == "bicubic" and not case.antialias else [case.ours, case.lax]
+    expected = [each.cpu().numpy() for each in resampling._torch_step(case, arrays, "float32")()]
+    for layer in layers:  # JAX's cubic is PyTorch's only with antialiasing.
+        assert_close(resampling._jax_step(layer, arrays)(), expected)
 
 
 def test_a_workloads_floor_follows_its_batch():

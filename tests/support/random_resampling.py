@@ -25,9 +25,10 @@ def _filter(rng, rank):
 
 def interpolate(rng):
     rank, channels_last = pick(rng, 1, 2, 2, 2, 3), pick(rng, False, True)
-    long = [(300,), (68, 140), ()][rank - 1]
-    shape = (pick(rng, 1, 3), pick(rng, 1, 3, 16), *sizes(rng, rank, 4, 7, 10, *long))
     arguments = _filter(rng, rank)
+    # On a long axis, PyTorch's nearest kernels break ties differently for each type.
+    long = () if arguments["mode"] == "nearest" else [(300,), (68, 140), ()][rank - 1]
+    shape = (pick(rng, 1, 3), pick(rng, 1, 3, 16), *sizes(rng, rank, 4, 7, 10, *long))
     # With antialiasing, PyTorch on a CPU gives all rows the first one's weights if they are 1 wide.
     least = 2 if arguments.get("antialias") else 1
     arguments |= pick(

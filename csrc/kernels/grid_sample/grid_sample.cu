@@ -25,7 +25,7 @@ void Gather(const Element* __restrict__ image, const Point& point, int member, U
 
 // Whole warps run, since a team's shuffles need them.
 template <typename Body>
-void ForEachPoint(const Coordinate* __restrict__ grid, Index batch, Body body) {
+void ForEachPoint(const GridElement* __restrict__ grid, Index batch, Body body) {
   ForEach(Index(RoundUp(batch * kTiledPlane * TEAM, 32)), [&](Index rest) {
     const int member = Take(rest, Index(TEAM));
     body(Point(grid, rest, 0, batch), member);
@@ -33,8 +33,8 @@ void ForEachPoint(const Coordinate* __restrict__ grid, Index batch, Body body) {
 }
 
 #if BACKWARD
-KERNEL grid_sample(const Element* __restrict__ image, const Coordinate* __restrict__ grid,
-                   const Element* __restrict__ cotangent, Coordinate* __restrict__ gradient,
+KERNEL grid_sample(const Element* __restrict__ image, const GridElement* __restrict__ grid,
+                   const Element* __restrict__ cotangent, GridElement* __restrict__ gradient,
                    int64 batch) {
   ForEachPoint(grid, Index(batch), [&](const Point& point, int member) {
     Number dots[kCorners] = {};
@@ -58,7 +58,7 @@ KERNEL grid_sample(const Element* __restrict__ image, const Coordinate* __restri
   });
 }
 #else
-KERNEL grid_sample(const Element* __restrict__ image, const Coordinate* __restrict__ grid,
+KERNEL grid_sample(const Element* __restrict__ image, const GridElement* __restrict__ grid,
                    Element* __restrict__ output, int64 batch) {
   ForEachPoint(grid, Index(batch), [&](const Point& point, int member) {
     Gather(image, point, member, [&](Index offset, const Number(&values)[kCorners][kLanes]) {

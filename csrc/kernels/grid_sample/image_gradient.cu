@@ -18,12 +18,12 @@ constexpr Index kGroups = CeilDiv(CHANNELS, GROUP), kSumsASample = kGroups * kIm
 #define SUMS (gradient + first * kSumsASample)
 #endif
 // Each stage takes `count` samples, from `first` on.
-#define PARAMETERS                                                                               \
-  const Element *__restrict__ cotangent, const Coordinate *__restrict__ grid, Element *gradient, \
+#define PARAMETERS                                                                                \
+  const Element *__restrict__ cotangent, const GridElement *__restrict__ grid, Element *gradient, \
       SUMS_PARAMETER int64 first, int64 count
 
 template <typename Add>
-void Scatter(const Element* __restrict__ cotangent, const Coordinate* __restrict__ grid, Sum* sums,
+void Scatter(const Element* __restrict__ cotangent, const GridElement* __restrict__ grid, Sum* sums,
              Index first, Index count, Add add) {
   ForEach(count * kTiledPlane * (ACROSS * SIDES), [&](Index rest) {
     const int lane = Take(rest, Index(ACROSS)), side = Take(rest, Index(SIDES));

@@ -7,7 +7,7 @@
 #include "kernels/common/packed.cuh"
 
 using Index = INDEX;
-using Coordinate = GRID;
+using GridElement = GRID;
 
 enum Padding { kZeros, kBorder, kReflection };
 
@@ -61,7 +61,7 @@ struct Corner {
 
 struct Point {
   // The `rest`th of those of `count` samples, from `first` on.
-  Point(const Coordinate* __restrict__ grid, Index rest, Index first, Index count) {
+  Point(const GridElement* __restrict__ grid, Index rest, Index first, Index count) {
     Index at[3];
     UNROLLED for (int axis = 2; axis >= 0; --axis)
       at[axis] = Take(rest, Index(Pick(axis, TILE)));

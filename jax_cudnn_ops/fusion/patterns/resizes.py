@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from jax_cudnn_ops.core.arrays import widened
-from jax_cudnn_ops.core.jaxprs import opened
+from jax_cudnn_ops.core.jaxprs import opened, without_dead_code
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.core.route import first_reason
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
@@ -54,7 +54,7 @@ def _text(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any, m
         return jax.image.resize(x, shape[mapped:], method, antialias, precision)
 
     (equation,) = jax.make_jaxpr(jax.vmap(resize) if mapped else resize)(aval).jaxpr.eqns
-    return str(equation.params["jaxpr"])
+    return str(without_dead_code(equation.params["jaxpr"]))
 
 
 def _is_resize(node: Node) -> bool:
@@ -83,7 +83,7 @@ def method_of(node: Node) -> Method | None:
     precisions = [e.params["precision"] for e in opened(jaxpr).eqns if "precision" in e.params]
     names = [name for name in _MODES if name in jax.image.ResizeMethod.__members__]
     ways = itertools.product(names, (True, False)) if precisions else [("NEAREST", False)]
-    text, precision = str(jaxpr), next(iter(precisions), None)
+    text, precision = str(without_dead_code(jaxpr)), next(iter(precisions), None)
     for (name, antialias), mapped in itertools.product(ways, range(1 + (x.shape[0] == shape[0]))):
         if _text(x, shape, name, antialias, precision, mapped) == text:
             shrinks = any(m < n for n, m in zip(x.shape, shape))

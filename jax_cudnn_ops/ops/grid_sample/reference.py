@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax_cudnn_ops.ops.grid_sample.problem import GridSample
 
 
 class _Side(NamedTuple):
-    index: jax.Array
+    at: jax.Array
     exists: jax.Array
     weight: jax.Array | int
 
@@ -35,7 +35,7 @@ def _position(problem: GridSample, coordinate: jax.Array, size: int) -> jax.Arra
 def _sides(problem: GridSample, coordinate: jax.Array, size: int) -> Iterator[_Side]:
     at = _position(problem, coordinate, size)
     first = lax.stop_gradient(jnp.rint(at) if problem.mode == "nearest" else jnp.floor(at))
-    weights = [1] if problem.mode == "nearest" else [1 - (at - first), at - first]
+    weights: list[Any] = [1] if problem.mode == "nearest" else [1 - (at - first), at - first]
     for side, weight in enumerate(weights):
         index = first.astype("int32") + side
         yield _Side(index.clip(0, size - 1), (index >= 0) & (index < size), weight)
@@ -67,7 +67,7 @@ def run(problem: GridSample, first: jax.Array, grid: jax.Array, *last: jax.Array
     if problem.kind == "forward":
         return [sample(first, grid)]
     if problem.kind == "image_gradient":
-        return jax.vjp(lambda x: sample(x, grid), filled(problem.x, 0, first))[1](first)
+        return [*jax.vjp(lambda x: sample(x, grid), filled(problem.x, 0, first))[1](first)]
     if problem.kind == "tangent":
         return [jax.jvp(functools.partial(sample, first), (grid,), last)[1]]
-    return jax.vjp(functools.partial(sample, first), grid)[1](*last)
+    return [*jax.vjp(functools.partial(sample, first), grid)[1](*last)]

@@ -68,7 +68,9 @@ class Interpolation(Problem):
     @property
     def axes(self) -> list[Axis]:
         shared = self.mode, self.half_pixel, self.antialias, self.position_type or "float64"
-        return [Axis(*own, *shared) for own in zip(self.image, self.output, self.steps)]
+        return [
+            Axis(n, m, step, *shared) for n, m, step in zip(self.image, self.output, self.steps)
+        ]
 
     def table(self, axis: int) -> Table:
         return table_of(self.axes[axis], self.kind != "forward")

@@ -14,7 +14,7 @@ class Axis(NamedTuple):
     """`Interpolation` describes the fields."""
 
     size: int
-    count: int
+    outputs: int
     step: float
     mode: str
     half_pixel: bool
@@ -23,7 +23,7 @@ class Axis(NamedTuple):
 
     @property
     def is_copied(self) -> bool:
-        return self.size == self.count and self.step == 1
+        return self.size == self.outputs and self.step == 1
 
 
 class Table(NamedTuple):
@@ -55,7 +55,7 @@ _Taps = tuple[np.ndarray, np.ndarray]
 
 
 def _scaled(axis: Axis, offset: float, dtype: str) -> np.ndarray:
-    return (np.arange(axis.count)[:, None] + offset).astype(dtype) * np.array(axis.step, dtype)
+    return (np.arange(axis.outputs)[:, None] + offset).astype(dtype) * np.array(axis.step, dtype)
 
 
 def _run_from(first: np.ndarray, length: float) -> np.ndarray:
@@ -65,15 +65,15 @@ def _run_from(first: np.ndarray, length: float) -> np.ndarray:
 
 def _nearest(axis: Axis) -> _Taps:
     # PyTorch finds the position in f32, which decides those that fall on a border.
-    at = _scaled(axis, axis.half_pixel / 2, "float32" if axis.count < 2**23 else "float64")
+    at = _scaled(axis, axis.half_pixel / 2, "float32" if axis.outputs < 2**23 else "float64")
     return np.minimum(np.floor(at).astype(int), axis.size - 1), np.ones(at.shape)
 
 
 def _area(axis: Axis) -> _Taps:
     """Every input that an output touches counts alike."""
-    edges = np.arange(axis.count + 1)[:, None] * axis.size
-    inputs = _run_from(edges[:-1] // axis.count, axis.size / axis.count)
-    return inputs, 1.0 * (inputs * axis.count < edges[1:])
+    edges = np.arange(axis.outputs + 1)[:, None] * axis.size
+    inputs = _run_from(edges[:-1] // axis.outputs, axis.size / axis.outputs)
+    return inputs, 1.0 * (inputs * axis.outputs < edges[1:])
 
 
 def _box(axis: Axis) -> _Taps:
@@ -86,8 +86,10 @@ def _box(axis: Axis) -> _Taps:
 def _filtered(axis: Axis) -> _Taps:
     (radius, weight_at), half = _FILTERS[axis.mode], axis.half_pixel / 2
     stretch = max(axis.step, 1) if axis.antialias else 1
-    centers = (_scaled(axis, half, axis.position_type) - half).astype(float)
-    inputs = _run_from(centers - radius * stretch, 2 * radius * stretch)
+    step = float(np.array(axis.step, axis.position_type))
+    # XLA fuses the product with the difference, and so rounds once.
+    centers = ((np.arange(axis.outputs)[:, None] + half) * step - half).astype(axis.position_type)
+    inputs = _run_from(centers.astype(float) - radius * stretch, 2 * radius * stretch)
     distances = np.abs(inputs - centers) / stretch
     weights = np.where(distances < radius, weight_at(distances), 0)
     # Only this filter repeats the border. The others drop what lies beyond it.
@@ -117,5 +119,5 @@ def table_of(axis: Axis, is_transposed: bool) -> Table:
     outputs, taps = weights.nonzero()
     inputs, weights = inputs[outputs, taps], weights[outputs, taps]
     if is_transposed:
-        return _banded(inputs, outputs, weights, (axis.size, axis.count))
-    return _banded(outputs, inputs, weights, (axis.count, axis.size))
+        return _banded(inputs, outputs, weights, (axis.size, axis.outputs))
+    return _banded(outputs, inputs, weights, (axis.outputs, axis.size))
