@@ -26,8 +26,8 @@ def _filter(rng, rank):
 def interpolate(rng):
     rank, channels_last = pick(rng, 1, 2, 2, 2, 3), pick(rng, False, True)
     arguments = _filter(rng, rank)
-    # On a long axis, PyTorch's nearest kernels break ties differently for each type.
-    long = () if arguments["mode"] == "nearest" else [(300,), (68, 140), ()][rank - 1]
+    # A long axis rounds its positions, by more than the other modes' bounds allow either library.
+    long = [(300,), (68, 140), ()][rank - 1] if arguments["mode"] in ("area", "bicubic") else ()
     shape = (pick(rng, 1, 3), pick(rng, 1, 3, 16), *sizes(rng, rank, 4, 7, 10, *long))
     # With antialiasing, PyTorch on a CPU gives all rows the first one's weights if they are 1 wide.
     least = 2 if arguments.get("antialias") else 1
