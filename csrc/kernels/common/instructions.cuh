@@ -84,7 +84,11 @@ inline void Multiply(float, const uint32 (&a)[4], uint32 b0, uint32 b1, float (&
 }
 
 inline uint32 RoundToTf32(uint32 bits) {
+#if __CUDA_ARCH__ >= 900  // Here this is one instruction, and the other form is two.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+#endif
   return bits;
 }
 
