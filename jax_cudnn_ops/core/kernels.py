@@ -1,21 +1,17 @@
 """What the routes to our own kernels share: vector widths, index types and constants."""
 
 import math
-from collections.abc import Iterator
-from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
 
 from jax_cudnn_ops import _extension as extension
 from jax_cudnn_ops.core.custom_call import Attributes, Call
-from jax_cudnn_ops.core.gpu import Gpu, hardware_of
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem, Windowed, lift
 
 _WIDEST_ACCESS = 16
 _MOST_ROUNDS = 1024
-_SHARE_OF_L2 = 0.4  # That a workspace can keep while the tensors stream past it.
 
 
 def widest_lanes(contiguous: int, *dtypes: str) -> int:
@@ -44,22 +40,15 @@ def window_constants(problem: Windowed) -> Attributes:
     }
 
 
-def in_rounds(
-    call: Call, settings: Attributes, items: int, options: Options, gpu: Gpu | None
-) -> Iterator[Attributes]:
-    """The settings, with rounds as rounds.h has them: the fewest, and such as fit the L2 cache."""
+def in_rounds(call: Call, items: int, options: Options) -> Attributes | None:
+    """The settings for the fewest rounds that fit the workspace. rounds.h has the terms."""
 
-    def with_rounds_of(size: int) -> Attributes:
-        scalars = {"scalars": [items, size]}
-        launch = extension.describe_launch({**call.attributes, **scalars})
-        return {**settings, **scalars, "workspace": launch.workspace_bytes}
+    def workspace(size: int) -> int:
+        attributes = {**call.attributes, "scalars": [items, size]}
+        return extension.describe_launch(attributes).workspace_bytes
 
     least = -(-items // _MOST_ROUNDS)
-    needed = cast(int, with_rounds_of(least)["workspace"])
-    if needed > options.workspace_limit:
-        return
-    cached = min(int(_SHARE_OF_L2 * hardware_of(gpu).l2_bytes), options.workspace_limit)
-    limits = options.workspace_limit, cached
-    most = (least * max(limit // needed, 1) if needed else items for limit in limits)
-    # Rounds of equal size leave no short one at the end.
-    yield from map(with_rounds_of, dict.fromkeys(-(-items // -(-items // n)) for n in most))
+    if (needed := workspace(least)) > options.workspace_limit:
+        return None
+    size = min(least * (options.workspace_limit // needed), items) if needed else items
+    return {"scalars": [items, size], "workspace": workspace(size)}

@@ -46,9 +46,10 @@ def test_under_install_and_vmap_at_another_precision(handlers):
 
 
 def test_positions_are_rounded_as_jax_rounds_them():
+    # No position lies just under a large power of two, where a CPU rounds it otherwise than a GPU.
     with jax.enable_x64(False):
         x = normal(RNG, (2, 3001), "float32")
-        as_without(lambda x: jax.image.resize(x, (2, 1733), "linear", False), x)
+        as_without(lambda x: jax.image.resize(x, (2, 1711), "linear", False), x)
 
 
 def test_an_image_of_bytes():

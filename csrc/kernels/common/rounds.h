@@ -1,4 +1,4 @@
-// Work that runs in rounds, which share one workspace. A small one stays in the L2 cache.
+// Work that runs in rounds, which share one workspace.
 #pragma once
 
 #include <algorithm>

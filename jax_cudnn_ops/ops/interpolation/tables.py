@@ -86,10 +86,8 @@ def _box(axis: Axis) -> _Taps:
 def _filtered(axis: Axis) -> _Taps:
     (radius, weight_at), half = _FILTERS[axis.mode], axis.half_pixel / 2
     stretch = max(axis.step, 1) if axis.antialias else 1
-    step = float(np.array(axis.step, axis.position_type))
-    # XLA fuses the product with the difference, and so rounds once.
-    centers = ((np.arange(axis.outputs)[:, None] + half) * step - half).astype(axis.position_type)
-    inputs = _run_from(centers.astype(float) - radius * stretch, 2 * radius * stretch)
+    centers = (_scaled(axis, half, axis.position_type) - half).astype(float)
+    inputs = _run_from(centers - radius * stretch, 2 * radius * stretch)
     distances = np.abs(inputs - centers) / stretch
     weights = np.where(distances < radius, weight_at(distances), 0)
     # Only this filter repeats the border. The others drop what lies beyond it.

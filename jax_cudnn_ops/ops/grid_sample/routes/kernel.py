@@ -14,6 +14,7 @@ from jax_cudnn_ops.ops.grid_sample.problem import PADDING_MODES, GridSample
 _THREADS, _WARP = 256, 32
 _BUSY_THREADS = 1024  # Of a multiprocessor.
 _SUMS_A_SECTOR = 8
+_FEWEST_SHARED_PACKS = 4  # Each of a team's threads finds the point for itself.
 
 
 def _refusal(problem: GridSample, options: Options) -> str | None:
@@ -55,7 +56,7 @@ def _describe(problem: GridSample, options: Options, settings: Attributes) -> Ca
 def _tile(problem: GridSample, points: int) -> list[int]:
     """Of up to so many points. It pads no axis by an eighth or more."""
     sizes, tile = lift(problem.output, 3, 1), [1, 1, 1]
-    for axis in (2, 2, 2, 2, 1, 0, 1, 0, 2, 1):
+    for axis in (2, 2, 2, 2, 2, 1, 1, 0, 1, 0):
         if math.prod(tile) < points and -sizes[axis] % (2 * tile[axis]) * 8 < sizes[axis]:
             tile[axis] *= 2
     return tile
@@ -64,7 +65,8 @@ def _tile(problem: GridSample, points: int) -> list[int]:
 def _team(problem: GridSample, gpu: Gpu | None) -> int:
     """Channels that are last are read together. Others are shared only to keep the GPU busy."""
     if problem.channels_last:
-        wanted = problem.channels // widest_lanes(problem.channels, problem.dtype)
+        packs = problem.channels // widest_lanes(problem.channels, problem.dtype)
+        wanted = packs if packs >= _FEWEST_SHARED_PACKS else 1
     else:
         busy = _BUSY_THREADS * hardware_of(gpu).multiprocessors
         wanted = min(busy * problem.channels // problem.y.size, problem.channels)
@@ -84,9 +86,8 @@ def _propose(problem: GridSample, options: Options, gpu: Gpu | None) -> Sequence
             "TILE": _tile(problem, _THREADS // min(group, _WARP)),
             "GROUP": group,
         }
-        call = ROUTE.call(problem, options, settings)
-        if found := [*in_rounds(call, settings, problem.batch, options, gpu)]:
-            return found
+        if rounds := in_rounds(ROUTE.call(problem, options, settings), problem.batch, options):
+            return [{**settings, **rounds}]
     return []
 
 

@@ -18,8 +18,7 @@ from jax_cudnn_ops.ops.interpolation.problem import Interpolation
 
 _MOST_WEIGHTS = 2**27
 # Up to so many taps in all, one pass over every axis is expected to win, and is worth timing.
-_FEW_TAPS, _MOST_TAPS_TIMED = 4, 64
-_VALUES = (16, 4)
+_FEW_TAPS, _MOST_TAPS_TIMED = 4, 16
 
 
 def with_table_operands(problem: Interpolation, operands: Arrays) -> Arrays:
@@ -88,12 +87,13 @@ def _orders(problem: Interpolation) -> Iterator[list[int]]:
 def _propose(problem: Interpolation, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     outer = problem.batch * problem.channels // _inner(problem)
 
+    grows = problem.results[0].size > problem.operands[0].size
+
     def offered(passes: list[int]) -> Iterator[Attributes]:
-        for values in _VALUES if outer > 1 else reversed(_VALUES):
+        for values in (8, 4) if grows and outer > 1 else (4, 8):
             settings: Attributes = {"PASSES": passes, "VALUES": values}
-            yield from in_rounds(
-                ROUTE.call(problem, options, settings), settings, outer, options, gpu
-            )
+            if rounds := in_rounds(ROUTE.call(problem, options, settings), outer, options):
+                yield {**settings, **rounds}
 
     candidates = [each for passes in _orders(problem) for each in offered(passes)]
     return candidates or [*offered([0, 0, 0])]  # That needs no workspace.
