@@ -109,7 +109,7 @@ def _affine_jvp(problem: ChannelNorm, options: Options, primals: Any, tangents: 
     (dz,) = _run("tangent", replace(problem, epilogue=None), options, *operands)
     saved = what_to_save(epilogue, (True,) * len(others), y.dtype.name)
     if saved.is_result or not saved.is_needed:
-        return y, tangent(epilogue, saved.value, [y, *others], [dz, *dothers])
+        return y, tangent(epilogue, saved.value, [as_stored(y), *others], [dz, *dothers])
 
     @recomputed
     def through_epilogue(directions: Arrays, others: Arrays, *rest: jax.Array) -> jax.Array:
