@@ -45,6 +45,15 @@ def test_under_install_and_vmap_at_another_precision(handlers):
     as_without(jax.vmap(resize), normal(RNG, (2, 16, 5, 3)), run, lambda layer: layer)
 
 
+@pytest.mark.parametrize(
+    ("shape", "resized"),
+    [((9, 14, 5), (36, 56, 5)), ((5, 9, 14), (5, 20, 3)), ((2, 6, 2), (3, 2, 2)), ((7,), (2,))],
+)
+def test_wherever_vmap_leaves_its_axis(shape, resized):
+    resize = functools.partial(jax.image.resize, shape=resized, method="linear", antialias=False)
+    as_without(jax.vmap(resize), normal(RNG, (2, *shape)))
+
+
 def test_positions_are_rounded_as_jax_rounds_them():
     # No position lies just under a large power of two, where a CPU rounds it otherwise than a GPU.
     with jax.enable_x64(False):

@@ -40,21 +40,44 @@ FEWEST_ELEMENTS_A_FACTOR = 8
 _UNKNOWN = "its method is unknown, or vmap has mapped another axis than the first"
 
 
-class Method(NamedTuple):
+class Resize(NamedTuple):
     mode: str
-    antialias: bool = False
+    antialias: bool
+    source: Sizes
+    shape: Sizes
+    first_axis: int  # Where the result has it. Under `vmap`, JAX's products may move it.
+
+    @property
+    def changed(self) -> dict[int, tuple[int, int]]:
+        """By axis, the sizes before and after."""
+        return {
+            n: pair for n, pair in enumerate(zip(self.source, self.shape)) if pair[0] != pair[1]
+        }
+
+    @property
+    def axes(self) -> range:
+        return range(min(self.changed), max(self.changed) + 1)
+
+    @property
+    def is_exact(self) -> bool:
+        return all(max(pair) <= _LONGEST_EXACT_AXIS for pair in self.changed.values())
+
+    @property
+    def only_repeats(self) -> bool:
+        is_whole = not any(m % n for n, m in self.changed.values())
+        return self.mode == "nearest" and self.first_axis == 0 and is_whole and self.is_exact
 
 
 @functools.lru_cache(1024)
-def _text(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any, mapped: int) -> str:
-    """Of JAX's own trace, where `vmap` has added so many axes in front."""
+def _text(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any) -> str:
+    """Of JAX's own trace. A shape that lacks the first axis means that `vmap` has added it."""
     method = jax.image.ResizeMethod[name]
 
     def resize(x: jax.Array) -> jax.Array:
-        return jax.image.resize(x, shape[mapped:], method, antialias, precision)
+        return jax.image.resize(x, shape, method, antialias, precision)
 
-    (equation,) = jax.make_jaxpr(jax.vmap(resize) if mapped else resize)(aval).jaxpr.eqns
-    return str(without_dead_code(equation.params["jaxpr"]))
+    traced = jax.make_jaxpr(jax.vmap(resize) if len(shape) < aval.ndim else resize)(aval)
+    return str(without_dead_code(traced.eqns[0].params["jaxpr"]))
 
 
 def _is_resize(node: Node) -> bool:
@@ -73,39 +96,31 @@ def _why_unreadable(node: Node) -> str | None:
     return None
 
 
-def method_of(node: Node) -> Method | None:
+def _readings(x: Any, result: Sizes) -> Iterator[tuple[Sizes, int]]:
+    """The shapes that the caller may have asked for, each with where the first axis went."""
+    if result[0] == x.shape[0] or not any(x.sharding.spec.partitions):
+        yield result, 0
+    for at in (at for at, size in enumerate(result) if size == x.shape[0]):
+        yield (*result[:at], *result[at + 1 :]), at
+
+
+def resize_in(node: Node) -> Resize | None:
     """Of a call to jit. It is one of JAX's if tracing that method gives the same equations."""
     if not _is_resize(node) or _why_unreadable(node):
         return None
-    x, shape, jaxpr = node.inputs[0].aval, node.output.aval.shape, node.params["jaxpr"]
-    if x.shape == shape:
-        return None
+    x, jaxpr = node.inputs[0].aval, node.params["jaxpr"]
     precisions = [e.params["precision"] for e in opened(jaxpr).eqns if "precision" in e.params]
     names = [name for name in _MODES if name in jax.image.ResizeMethod.__members__]
     ways = itertools.product(names, (True, False)) if precisions else [("NEAREST", False)]
     text, precision = str(without_dead_code(jaxpr)), next(iter(precisions), None)
-    for (name, antialias), mapped in itertools.product(ways, range(1 + (x.shape[0] == shape[0]))):
-        if _text(x, shape, name, antialias, precision, mapped) == text:
-            shrinks = any(m < n for n, m in zip(x.shape, shape))
-            return Method(_MODES.get(name, "nearest"), antialias and shrinks and name != "AREA")
+    for (name, antialias), (asked, at) in itertools.product(
+        ways, _readings(x, node.output.aval.shape)
+    ):
+        shape = x.shape[: x.ndim - len(asked)] + asked
+        if shape != x.shape and _text(x, asked, name, antialias, precision) == text:
+            shrinks = name != "AREA" and any(m < n for n, m in zip(x.shape, shape))
+            return Resize(_MODES.get(name, "nearest"), antialias and shrinks, x.shape, shape, at)
     return None
-
-
-def _changed(node: Node) -> dict[int, tuple[int, int]]:
-    """By axis, the sizes before and after."""
-    sizes = enumerate(zip(node.inputs[0].aval.shape, node.output.aval.shape))
-    return {axis: (n, m) for axis, (n, m) in sizes if n != m}
-
-
-def _is_exact(node: Node) -> bool:
-    return all(max(sizes) <= _LONGEST_EXACT_AXIS for sizes in _changed(node).values())
-
-
-def only_repeats(node: Node) -> bool:
-    """Whether a call to jit is a nearest resize by whole factors."""
-    if not _is_resize(node) or method_of(node) != Method("nearest"):
-        return False
-    return _is_exact(node) and not any(m % n for n, m in _changed(node).values())
 
 
 def _picks_by_rounding(size: int, count: int) -> bool:
@@ -122,7 +137,8 @@ def _repeated(shape: Sizes, x: jax.Array) -> jax.Array:
     return repeated.reshape(shape).astype(x.dtype)
 
 
-def _resize(method: Method, axes: range, shape: Sizes, dtype: str, x: jax.Array) -> jax.Array:
+def _resize(how: Resize, dtype: str, x: jax.Array) -> jax.Array:
+    axes, shape = how.axes, how.shape
     before, after = x.shape[: axes.start], x.shape[axes.stop :]
     spatial, size = (each[axes.start : axes.stop] for each in (x.shape, shape))
     if after:
@@ -137,32 +153,31 @@ def _resize(method: Method, axes: range, shape: Sizes, dtype: str, x: jax.Array)
         channels_last=bool(after),
         image=spatial,
         output=tuple(size),
-        mode=method.mode,
+        mode=how.mode,
         half_pixel=True,
         steps=tuple(n / m for n, m in zip(spatial, size)),
-        antialias=method.antialias,
+        antialias=how.antialias,
         position_type=jnp.result_type(float).name,
     )
-    resized: jax.Array = dispatch(interpolate, problem, planes)
-    return resized.reshape(shape)
+    return jnp.moveaxis(dispatch(interpolate, problem, planes).reshape(shape), 0, how.first_axis)
 
 
-def _why_it_stays(node: Node, method: Method, axes: range) -> str | None:
-    (x,), y, sizes = node.inputs, node.output, _changed(node).values()
+def _why_it_stays(node: Node, how: Resize) -> str | None:
+    (x,), y, axes, sizes = node.inputs, node.output, how.axes, how.changed.values()
     factor = max(max(each) / min(each) for each in sizes)
     reason = first_reason(
         {
             "it resizes over 3 axes, or along a sharded one": len(axes) > 3
             or is_sharded_beyond_batch([x.aval], [0 if axes.start else None]),
             TOO_SMALL: is_small(x) and is_small(y),
-            "JAX rounds the positions on so long an axis": not _is_exact(node),
+            "JAX rounds the positions on so long an axis": not how.is_exact,
         }
     )
-    if reason or only_repeats(node):
+    if reason or how.only_repeats:
         return reason
     return first_reason(
         {
-            "XLA's rounding decides which input is nearest": method.mode == "nearest"
+            "XLA's rounding decides which input is nearest": how.mode == "nearest"
             and any(itertools.starmap(_picks_by_rounding, sizes)),
             "JAX is as fast with so few elements and so large a factor": (
                 min(x.aval.size, y.aval.size) < FEWEST_ELEMENTS_A_FACTOR * factor
@@ -176,15 +191,13 @@ def replace(graph: Graph) -> Iterator[Fusion]:
         (x,), y = node.inputs, node.output.aval
         if x.aval.shape == y.shape:
             continue
-        if not (method := method_of(node)):
+        if not (how := resize_in(node)):
             yield fusion(["resize"], node, x, _why_unreadable(node) or _UNKNOWN)
             continue
-        changed = _changed(node)
-        axes = range(min(changed), max(changed) + 1)
-        function: Any = _repeated if only_repeats(node) else _resize
-        static = [y.shape] if function is _repeated else [method, axes, y.shape, y.dtype.name]
-        reason = _why_it_stays(node, method, axes)
+        function: Any = _repeated if how.only_repeats else _resize
+        static = [y.shape] if how.only_repeats else [how, y.dtype.name]
+        reason = _why_it_stays(node, how)
         if not (reason or graph.replace(node, function, static, x, is_cuda_only=True)):
             reason = OTHER_TYPE
-        grows = all(n < m for n, m in changed.values())
-        yield fusion([f"{method.mode} {'upsampling' if grows else 'resize'}"], node, x, reason)
+        grows = all(n < m for n, m in how.changed.values())
+        yield fusion([f"{how.mode} {'upsampling' if grows else 'resize'}"], node, x, reason)

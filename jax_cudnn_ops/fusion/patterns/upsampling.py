@@ -15,7 +15,7 @@ from jax_cudnn_ops.core.problem import HALVES, Sizes
 from jax_cudnn_ops.core.route import first_reason
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns.resizes import only_repeats
+from jax_cudnn_ops.fusion.patterns.resizes import resize_in
 from jax_cudnn_ops.fusion.patterns.views import (
     TOO_SMALL,
     Broadcast,
@@ -57,7 +57,7 @@ def repetition(graph: Graph, value: Value) -> tuple[Value, Sizes] | None:
 def _smallest(graph: Graph, value: Value) -> Value:
     """The value of which this one is the nearest upsampling, or else itself."""
     node = graph.producer(value, "jit")
-    if node and only_repeats(node):
+    if node and (resize := resize_in(node)) and resize.only_repeats:
         return _smallest(graph, node.inputs[0])
     found = repetition(graph, value)
     return _smallest(graph, found[0]) if found else value
