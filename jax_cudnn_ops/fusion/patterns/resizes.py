@@ -69,15 +69,17 @@ class Resize(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _text(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any) -> str:
-    """Of JAX's own trace. A shape that lacks the first axis means that `vmap` has added it."""
+def _traced(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any) -> tuple[str, int]:
+    """The text of JAX's call, and its first axis. A shape that lacks that axis means `vmap`."""
     method = jax.image.ResizeMethod[name]
 
     def resize(x: jax.Array) -> jax.Array:
         return jax.image.resize(x, shape, method, antialias, precision)
 
     traced = jax.make_jaxpr(jax.vmap(resize) if len(shape) < aval.ndim else resize)(aval)
-    return str(without_dead_code(traced.eqns[0].params["jaxpr"]))
+    call, *transposes = traced.eqns
+    first_axis = transposes[0].params["permutation"][0] if transposes else 0
+    return str(without_dead_code(call.params["jaxpr"])), first_axis
 
 
 def _is_resize(node: Node) -> bool:
@@ -117,7 +119,7 @@ def resize_in(node: Node) -> Resize | None:
         ways, _readings(x, node.output.aval.shape)
     ):
         shape = x.shape[: x.ndim - len(asked)] + asked
-        if shape != x.shape and _text(x, asked, name, antialias, precision) == text:
+        if shape != x.shape and _traced(x, asked, name, antialias, precision) == (text, at):
             shrinks = name != "AREA" and any(m < n for n, m in zip(x.shape, shape))
             return Resize(_MODES.get(name, "nearest"), antialias and shrinks, x.shape, shape, at)
     return None
