@@ -138,7 +138,8 @@ def test_a_hand_made_call_runs_only_on_the_buffers_that_it_describes(name, outco
         ("interpolation", {"scalars": [8, 9]}, "1 to 1024 rounds"),
         ("grid_sample", {"TEAM": 3}, "TEAM must be a power of two"),
         ("grid_sample", {"GRID": "float16"}, "GRID must be the type of ELEMENT"),
-        ("grid_sample_image_gradient", {"DETERMINISTIC": 1}, "workspace is smaller"),
+        ("grid_sample_image_gradient", {"DETERMINISTIC": 1}, "can be PAIRED"),
+        ("grid_sample_image_gradient", {"DETERMINISTIC": 1, "PAIRED": 0}, "workspace is smaller"),
         ("mend", {"WINDOW": [1, 8, 7]}, "slice_bytes"),
     ],
 )

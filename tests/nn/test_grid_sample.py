@@ -71,6 +71,18 @@ def test_an_infinity_reaches_only_the_points_beside_it():
         )
 
 
+@pytest.mark.parametrize(
+    ("shape", "limit"), [((2, 1, 3, 4, 5), 2**20), ((3, 3, 4, 5), 500), ((3, 3, 4, 5), 0)]
+)
+def test_the_images_gradient_in_any_workspace(shape, limit):
+    x, rank = normal(RNG, shape, "float32"), len(shape) - 2
+    grid = np.float32(RNG.integers(-12, 13, (len(x), *[6] * rank, rank)) / 8)
+    dy = normal(RNG, (*shape[:2], *grid.shape[1:-1]), "float32")
+    exact = by_torch(functools.partial(F.grid_sample, align_corners=False))
+    actual = run(with_gradients(nn.grid_sample), dy, x, grid, workspace_limit=limit)
+    assert_close(actual, exact(*map(np.float64, (dy, x, grid))))
+
+
 def test_a_16_bit_image_keeps_its_grids_positions_and_sums_in_f32():
     x, grid = (
         normal(RNG, (1, 2, 3, 900), "bfloat16"),

@@ -39,6 +39,15 @@ inline float FastReciprocal(float x) {
   return x;
 }
 
+// Atomically, to two neighbours of which the first is aligned as a pair.
+inline void AddPair(float* sums, float first, float second) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(sums), "f"(first), "f"(second));
+#else
+  atomicAdd(sums, first), atomicAdd(sums + 1, second);
+#endif
+}
+
 constexpr int kPrefetchedBytes = 64;
 inline void PrefetchToL2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 

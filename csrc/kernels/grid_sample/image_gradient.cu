@@ -2,13 +2,17 @@
 //
 // Those cost by the sector that a warp touches. So the sums lie as [sample, group, position, GROUP]
 // channels, and neighbouring threads take neighbouring channels, or a point's left and right.
-// Unless that is the result's own layout and type, they are in the workspace.
+// Unless that is the result's own layout and type, they are in the workspace. If they are PAIRED,
+// each has beside it a second sum for the row below, so a point's corners in a plane are
+// neighbours.
 #include "kernels/grid_sample/fixed_point.cuh"
 #include "kernels/grid_sample/points.cuh"
 
 using Sum = Choose<DETERMINISTIC, FixedPointSum<kOutputPlane>, Number>::Type;
 
-constexpr Index kGroups = CeilDiv(CHANNELS, GROUP), kSumsASample = kGroups * kImagePlane * GROUP;
+constexpr Index kGroups = CeilDiv(CHANNELS, GROUP),
+                kSumsASample = kGroups * kImagePlane * GROUP * (1 + PAIRED);
+constexpr int kBelow = 2;  // The bit of a corner's number.
 
 #if HAS_WORKSPACE
 #define SUMS_PARAMETER Sum *workspace,
@@ -34,11 +38,21 @@ void Scatter(const Element* __restrict__ cotangent, const GridElement* __restric
     for (Index channel = lane; channel < CHANNELS; channel += ACROSS) {
       const Number dy = cotangent[Offset(kOutputPlane, point.sample, point.position, channel)];
       UNROLLED for (int k = 0; k < kCorners; k += SIDES) {
-        const Corner corner = point.At(k + side);
+        if (PAIRED && k & kBelow) continue;
         Index group = channel;
         const Index member = Take(group, Index(GROUP));
-        if (corner.exists)
-          add(own[(group * kImagePlane + corner.position) * GROUP + member], dy * corner.weight);
+        const auto sum_at = [&](const Corner& corner) {
+          return own + ((group * kImagePlane + corner.position) * GROUP + member) * (1 + PAIRED);
+        };
+        const Corner corner = point.At(k + side);
+#if PAIRED
+        // Above the first row there is no pair, so that row's own sum takes the term.
+        const Corner below = point.At(k + side + kBelow), upper = corner.exists ? corner : below;
+        if (upper.exists)
+          AddPair(sum_at(upper), dy * upper.weight, corner.exists ? dy * below.weight : 0);
+#else
+        if (corner.exists) add(*sum_at(corner), dy * corner.weight);
+#endif
       }
     }
   });
@@ -64,10 +78,19 @@ KERNEL add_terms(PARAMETERS) {
 #endif
 
 #if HAS_WORKSPACE
+// Of the `i`th element, in the order of the sums.
+inline Number Total(const Sum* sums, Index i) {
+  if (!PAIRED) return sums[i];
+  constexpr Index kRow = Index(Pick(2, IMAGE)) * GROUP;
+  const bool has_row_above = i / kRow % Pick(1, IMAGE) > 0;
+  return Number(sums[2 * i]) + (has_row_above ? Number(sums[2 * (i - kRow) + 1]) : 0);
+}
+
 KERNEL store_sums(PARAMETERS) {
   Element* const results = gradient + first * CHANNELS * kImagePlane;
   if (CHANNELS_LAST) {
-    return ForEach(Index(count) * kSumsASample, [&](Index i) { results[i] = Number(SUMS[i]); });
+    return ForEach(Index(count) * CHANNELS * kImagePlane,
+                   [&](Index i) { results[i] = Total(SUMS, i); });
   }
   ForEach(Index(count) * kGroups * kImagePlane, [&](Index i) {
     Index sample = i;
@@ -75,7 +98,7 @@ KERNEL store_sums(PARAMETERS) {
     constexpr int kRun = CHANNELS_LAST ? 1 : GROUP;
     Number values[kRun];
     UNROLLED for (int n = 0; n < kRun; ++n)
-      values[n] = SUMS[i * GROUP + n];
+      values[n] = Total(SUMS, i * GROUP + n);
     UNROLLED for (int n = 0; n < kRun; ++n) {
       if (channel + n < CHANNELS)
         results[Offset(kImagePlane, sample, position, channel + n)] = values[n];

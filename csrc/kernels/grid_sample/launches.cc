@@ -72,15 +72,18 @@ Launch GridSampleImageGradientLaunch(Constants& constants, const Attributes& att
   const int64_t group = constants.Number("GROUP", 1, of.channels_last ? kLongest : 32);
   Require(!of.channels_last || group == of.channels, "channels that are last must be one GROUP");
   const bool is_deterministic = constants.Number("DETERMINISTIC", 0, 1);
+  const bool is_paired = constants.Number("PAIRED", 0, 1);
+  Require(!is_paired || !(is_deterministic || of.is_nearest || of.x.element_bytes == 8),
+          "only plain f32 sums over several corners can be PAIRED");
   const bool has_workspace =
-      is_deterministic || of.x.element_bytes == 2 || (!of.channels_last && group > 1);
+      is_deterministic || is_paired || of.x.element_bytes == 2 || (!of.channels_last && group > 1);
   // The threads of a point: so many across the channels, for one or both of its sides.
   const int64_t across = Lesser(group, 32), sides = !of.is_nearest && group <= 4 ? 2 : 1;
   constants.Define("HAS_WORKSPACE", has_workspace);
   constants.Define("ACROSS", across);
   constants.Define("SIDES", sides);
 
-  const int64_t sums = Product({RoundUp(of.channels, group), Product(of.image)});
+  const int64_t sums = Product({RoundUp(of.channels, group), Product(of.image), 1 + is_paired});
   const int64_t number_bytes = Greater(of.x.element_bytes, 4);
   const int64_t sum_bytes = is_deterministic ? 8 + 2 * number_bytes : number_bytes;
   const int64_t bytes = Product({of.Indexed({rounds.size, sums}), sum_bytes});

@@ -1,7 +1,7 @@
 """The route to csrc/kernels/grid_sample/."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from jax_cudnn_ops.core.custom_call import Attributes, Call
 from jax_cudnn_ops.core.gpu import Gpu, hardware_of
@@ -14,6 +14,7 @@ from jax_cudnn_ops.ops.grid_sample.problem import PADDING_MODES, GridSample
 _THREADS, _WARP = 256, 32
 _BUSY_THREADS = 1024  # Of a multiprocessor.
 _SUMS_A_SECTOR = 8
+_ADDS_PAIRS = 90  # The first architecture that does so in one atomic.
 _FEWEST_SHARED_PACKS = 4  # Each of a team's threads finds the point for itself.
 
 
@@ -34,7 +35,7 @@ def _describe(problem: GridSample, options: Options, settings: Attributes) -> Ca
     constants: Attributes = {
         "ELEMENT": problem.dtype,
         "GRID": problem.grid_dtype,
-        "INDEX": index_type(problem, 2 * max(points, problem.x.size)),
+        "INDEX": index_type(problem, 2 * max(points, 2 * problem.x.size)),
         "RANK": len(problem.image),
         "IMAGE": lift(problem.image, 3, 1),
         "OUTPUT": lift(problem.output, 3, 1),
@@ -73,19 +74,30 @@ def _team(problem: GridSample, gpu: Gpu | None) -> int:
     return min(2 ** (max(wanted, 1).bit_length() - 1), _WARP)
 
 
+def _layouts_of_sums(
+    problem: GridSample, options: Options, gpu: Gpu | None
+) -> Iterator[tuple[int, bool]]:
+    """Each GROUP, and whether it is PAIRED. The later ones need less workspace."""
+    group = problem.channels if problem.channels_last else min(problem.channels, _SUMS_A_SECTOR)
+    is_plain = (
+        problem.mode != "nearest" and problem.dtype != "float64" and not options.deterministic
+    )
+    if is_plain and 2 * group <= _SUMS_A_SECTOR and hardware_of(gpu).architecture >= _ADDS_PAIRS:
+        yield group, True
+    yield group, False
+    if not problem.channels_last:
+        yield 1, False
+
+
 def _propose(problem: GridSample, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
     if problem.kind != "image_gradient":
         team = _team(problem, gpu)
         return [
             {"TILE": _tile(problem, _THREADS // team), "TEAM": team, "scalars": [problem.batch]}
         ]
-    # Planes of single channels may need no workspace.
-    groups = (min(problem.channels, _SUMS_A_SECTOR), 1)
-    for group in [problem.channels] if problem.channels_last else groups:
-        settings: Attributes = {
-            "TILE": _tile(problem, _THREADS // min(group, _WARP)),
-            "GROUP": group,
-        }
+    for group, is_paired in _layouts_of_sums(problem, options, gpu):
+        tile = _tile(problem, _THREADS // min(group, _WARP))
+        settings: Attributes = {"TILE": tile, "GROUP": group, "PAIRED": int(is_paired)}
         if rounds := in_rounds(ROUTE.call(problem, options, settings), problem.batch, options):
             return [{**settings, **rounds}]
     return []

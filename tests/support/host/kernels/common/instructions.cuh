@@ -17,6 +17,8 @@ inline float Divide(float a, float b) { return a / b; }
 inline float FastExp2(float x) { return exp2(x); }
 inline float FastReciprocal(float x) { return 1 / x; }
 
+inline void AddPair(float* sums, float first, float second) { sums[0] += first, sums[1] += second; }
+
 constexpr int kPrefetchedBytes = 64;
 inline void PrefetchToL2(const void*) {}
 
