@@ -160,8 +160,9 @@ def _first_call(case: Case, arrays: Sequence[jax.Array]) -> tuple[Step, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="*", help="of the cases' names")
-    cases = [case for case in CASES if fnmatch.fnmatch(case.name, parser.parse_args().pattern)]
+    parser.add_argument("patterns", nargs="*", default=["*"], help="case names, with wildcards")
+    patterns = parser.parse_args().patterns
+    cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, p) for p in patterns)]
     if jax.default_backend() != "gpu":
         sys.exit("this benchmark needs an NVIDIA GPU")
     inputs, rows, speeds = [*map(_arrays, cases)], [], dict[str, list[float]]()

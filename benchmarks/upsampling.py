@@ -1,6 +1,7 @@
 """Times resizes and upsampled layers under `optimize`, on both sides of where it takes them."""
 
 import argparse
+import fnmatch
 import functools
 import sys
 from collections.abc import Callable
@@ -96,13 +97,16 @@ def _microseconds(case: Case, step: Step) -> float:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="case names, with wildcards")
+    patterns = parser.parse_args().patterns
+    cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, p) for p in patterns)]
     if jax.default_backend() != "gpu":
         sys.exit("this benchmark needs an NVIDIA GPU")
     with ThreadPoolExecutor() as pool:  # XLA takes seconds over each.
-        plain = list(pool.map(lambda case: _step(case, lambda layer: layer), CASES))
+        plain = list(pool.map(lambda case: _step(case, lambda layer: layer), cases))
     rows = []
-    for case, theirs in zip(CASES, plain):
+    for case, theirs in zip(cases, plain):
         ours = _step(case, jco.optimize)
         got, wanted = (np.float32(step()[0].ravel()[:10007]) for step in (ours, theirs))
         np.testing.assert_allclose(got, wanted, 0, 0.02 * np.abs(wanted).max())

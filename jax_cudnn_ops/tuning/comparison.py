@@ -10,7 +10,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import joblib
 import numpy as np
 from jax import lax
@@ -49,7 +48,7 @@ def _noise(tensor: Tensor, seed: jax.Array) -> jax.Array:
 
 
 def _case(problem: Problem, seed: jax.Array) -> Arrays:
-    """The part's operands and results, as they lie in memory, and whether they tell anything."""
+    """The part's operands and results, as they lie in memory."""
     part = _part_of(problem)
     drawn = [
         _noise(t, seed + np.uint32(_SEED_STEP * place)) for place, t in enumerate(part.operands)
@@ -62,8 +61,7 @@ def _case(problem: Problem, seed: jax.Array) -> Arrays:
     wholes = iter(problem.combined([lax.broadcast(each, (repeats,)) for each in summed]))
     results = [r if t.batched else next(wholes) for r, t in zip(results, part.results)]
     arrays = zip((*operands, *results), part.tensors)
-    stored = [array.transpose(part.axis_order(tensor)).ravel() for array, tensor in arrays]
-    return [*stored, jnp.any(jnp.isfinite(results[0]) & (results[0] != 0))]
+    return [array.transpose(part.axis_order(tensor)).ravel() for array, tensor in arrays]
 
 
 def _with_defaults() -> contextlib.ExitStack:
@@ -92,7 +90,8 @@ def _compile(problem: Problem, device: Any) -> Any:
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(joblib.cpu_count())
+    # Kernels compile on every core meanwhile, and more threads would starve the one that times.
+    return ThreadPoolExecutor(max(joblib.cpu_count() // 3, 2))
 
 
 def _in_thread(*call: Any) -> Future[Any]:
@@ -113,10 +112,7 @@ def compile_reference(problem: Problem, device: Any) -> Future[Any]:
 
 def _run_reference(program: Any) -> Arrays:
     with _with_defaults():
-        *arrays, is_telling = jax.block_until_ready(program(np.uint32(0)))
-        if not is_telling:
-            raise CudnnError("the test data give only zeros and NaN, which prove nothing")
-        return arrays
+        return jax.block_until_ready(program(np.uint32(0)))
 
 
 def _expected(problem: Problem, gpu: Gpu) -> Arrays:
@@ -161,11 +157,14 @@ def difference(problem: Problem, plan: extension.Plan, gpu: Gpu) -> str | None:
         extension.set_bytes(gpu.ordinal, buffer.address, buffer.size, _POISON)
     plan.time([buffer.address for buffer in buffers], workspace.address, 1, 1)
 
-    for tensor, buffer, expected in zip(problem.results, buffers[count:], arrays[count:]):
+    results = zip(problem.results, buffers[count:], arrays[count:])
+    for place, (tensor, buffer, expected) in enumerate(results):
         extension.set_bytes(gpu.ordinal, extremes.address, extremes.size, 0)
         addresses = [buffer.address, expected.unsafe_buffer_pointer(), extremes.address]
         extension.plan(gpu.ordinal, *_compare_call(tensor, expected.size)).time(addresses, 0, 1, 1)
         error, magnitude = extension.read_doubles(gpu.ordinal, extremes.address, 2)
         if error > problem.tolerance(tensor) * magnitude:
             return f"it differs from XLA's result by {error:.3g}, in values up to {magnitude:.3g}"
+        if place == 0 and magnitude == 0:
+            raise CudnnError("the test data give only zeros and NaN, which prove nothing")
     return None

@@ -74,14 +74,15 @@ def _compile_ahead(requests: Iterable[Request], gpu: Gpu) -> int:
             continue
         count += 1
         for variant in _timed_early(without_needless_passes(variants), gpu):
-            checked.append((variant.problem, options))
+            checked.append(variant.problem)
+            verification.compile_kernels(variant.problem, gpu, options)
             if variant.routes[0].is_general:
                 libraries.append((variant, options))
             else:
                 compile_later(_calls(variant, options, gpu, Origin.OWN_KERNEL), gpu)
     # Tracing a reference holds Python's lock, so the kernels are queued first.
-    for problem, options in dict.fromkeys(checked):
-        verification.prepare(problem, gpu, options)
+    for problem in checked:
+        verification.compile_reference(problem, gpu)
     # Last, since asking a library for its candidates takes a while.
     engines = [_calls(*each, gpu, Origin.LIBRARY_JIT)[:1] for each in libraries]
     compile_engines([call for calls in engines for call in calls], gpu)

@@ -19,14 +19,19 @@ from jax_cudnn_ops.tuning.store import Store
 _VERSION = 2  # Raise it when the checks get stricter, so that what has passed is checked again.
 
 
-def prepare(problem: Problem, gpu: Gpu, options: Options) -> None:
-    """Starts to compile what timing and checking a problem's candidates will need."""
+def compile_kernels(problem: Problem, gpu: Gpu, options: Options) -> None:
+    """Starts to compile those that timing and checking a problem's candidates will need."""
     operation = operation_of(problem)
     compile_later(fill_calls(problem), gpu)
     if operation.check_of(problem):
         compile_later(operation.check_kernels(problem, options), gpu)
     else:
         compile_later(comparison.compare_calls(problem), gpu)
+
+
+def compile_reference(problem: Problem, gpu: Gpu) -> None:
+    """Starts to compile it, if the check will need one."""
+    if not operation_of(problem).check_of(problem):
         comparison.compile_reference(problem, gpu.device)
 
 

@@ -65,3 +65,19 @@ def test_a_right_kernel_passes_and_a_spoiled_one_does_not(kernel, differences):
     for right, spoiled in differences[kernel]:
         assert right is None
         assert "differs from XLA's result" in spoiled
+
+
+def test_data_that_give_only_zeros_prove_nothing():
+    complaint = with_handlers("""
+        from jax_cudnn_ops.core.gpu import local_gpu
+        from jax_cudnn_ops.tuning import comparison
+
+        mock.settings["runs_kernels"] = True
+        comparison._noise = lambda tensor, seed: jnp.zeros(tensor.shape, tensor.dtype)
+        problem, call = sound_calls()["interpolation"]
+        try:
+            result = comparison.difference(problem, extension.plan(0, *call), local_gpu())
+        except jco.CudnnError as error:
+            result = str(error)
+    """)
+    assert "prove nothing" in complaint

@@ -41,6 +41,8 @@ _TILINGS_TIMED = {"heuristic": 1, "autotune": 6, "exhaustive": 16}
 # Under "autotune", a pass gets one for so much of its time, and at least two. Each takes a second
 # to compile, and those after the second save about 5% together.
 _MICROSECONDS_A_TILING = 15
+# A model has many passes that fuse a norm or a derivative, and there the second saves about 2%.
+_FEWEST_US_FOR_A_SECOND_TILING = 150
 
 
 def _suits(problem: Convolution) -> bool:
@@ -161,8 +163,11 @@ def _propose(problem: Convolution, options: Options, gpu: Gpu | None) -> Sequenc
         return []
     tilings = promising_tilings(problem, gpu.hardware, _TILINGS_TIMED[options.selection])
     if tilings and options.selection == "autotune":
-        worth = estimated_us(problem, gpu.hardware, tilings[0]) / _MICROSECONDS_A_TILING
-        tilings = tilings[: 2 if differs_by_neighbours(problem) else max(round(worth), 2)]
+        us = estimated_us(problem, gpu.hardware, tilings[0])
+        count = max(round(us / _MICROSECONDS_A_TILING), 2)
+        if differs_by_neighbours(problem):
+            count = 1 + (us >= _FEWEST_US_FOR_A_SECOND_TILING)
+        tilings = tilings[:count]
     return [_within_limit(problem, options, tiling) for tiling in tilings]
 
 
