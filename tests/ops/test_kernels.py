@@ -171,7 +171,7 @@ def calls(dtype, architecture=90):
             yield route.candidates(changed, Options(), gpu)[0].call(changed, Options())
     for kind in ("forward", "grid_gradient", "image_gradient"):
         problem = problem_of(
-            lambda: nn.grid_sample(x, x[..., :2], padding_mode="reflection"), kind=kind
+            lambda: nn.grid_sample(x[:, :3], x[..., :2], padding_mode="reflection"), kind=kind
         )
         (route,), options = operation_of(problem).routes, Options(deterministic=architecture < 90)
         yield route.candidates(problem, options, gpu)[0].call(problem, options)

@@ -1,6 +1,5 @@
 """`jax.image.resize`. JAX's is a dense matrix product for each axis, or its gradient a scatter."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -68,7 +67,6 @@ class Resize(NamedTuple):
         return self.mode == "nearest" and self.first_axis == 0 and is_whole and self.is_exact
 
 
-@functools.lru_cache(1024)
 def _traced(aval: Any, shape: Sizes, name: str, antialias: bool, precision: Any) -> tuple[str, int]:
     """The text of JAX's call, and its first axis. A shape that lacks that axis means `vmap`."""
     method = jax.image.ResizeMethod[name]
