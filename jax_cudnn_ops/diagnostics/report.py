@@ -13,7 +13,7 @@ from jax_cudnn_ops.fusion.fusions import Fusion
 _NAME_WIDTH = 22
 _NAME, _TIME = Column("name"), Column("us", 9, "right")
 _COUNT = Column("count", 7, "right")
-_CALLS = (_NAME, _COUNT, Column("op", 20), Column("problem", 36), Column("route", 16), _TIME)
+_CALLS = (_NAME, _COUNT, Column("op", 26), Column("problem", 36), Column("route", 16), _TIME)
 _FUSIONS = (_NAME, _COUNT, Column("pattern", 44), Column("operand", 27), Column("outcome", 10))
 _PREVIEW = (
     "There is no GPU here. This is what an H100 would take under install(), before tuning, which "

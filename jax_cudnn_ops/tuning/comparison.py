@@ -89,15 +89,15 @@ def _compile(problem: Problem, device: Any) -> Any:
 
 
 @functools.cache
-def _threads() -> ThreadPoolExecutor:
+def _compilers() -> ThreadPoolExecutor:
     # Kernels compile on every core meanwhile, and more threads would starve the one that times.
-    return ThreadPoolExecutor(max(joblib.cpu_count() // 3, 2))
+    return ThreadPoolExecutor(max(joblib.cpu_count() // 2, 1))
 
 
-def _in_thread(*call: Any) -> Future[Any]:
+def _in_thread(pool: ThreadPoolExecutor, *call: Any) -> Future[Any]:
     """Outside the caller's trace and mesh, if Python still starts threads."""
     try:
-        return _threads().submit(*call)
+        return pool.submit(*call)
     except RuntimeError:
         done: Future[Any] = Future()
         done.set_result(call[0](*call[1:]))
@@ -107,7 +107,7 @@ def _in_thread(*call: Any) -> Future[Any]:
 @functools.lru_cache(256)
 def compile_reference(problem: Problem, device: Any) -> Future[Any]:
     """Starts to compile it."""
-    return _in_thread(_compile, problem, device)
+    return _in_thread(_compilers(), _compile, problem, device)
 
 
 def _run_reference(program: Any) -> Arrays:
@@ -121,7 +121,9 @@ def _expected(problem: Problem, gpu: Gpu) -> Arrays:
         needs = program.memory_analysis()
         if needs.output_size_in_bytes + needs.temp_size_in_bytes > free_for_programs(gpu):
             raise NoRoomError
-        return _in_thread(_run_reference, program).result()
+        # Among the compilers, it would wait until all the program's references were compiled.
+        with ThreadPoolExecutor(1) as runner:
+            return _in_thread(runner, _run_reference, program).result()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise NoRoomError from error

@@ -81,3 +81,19 @@ def test_data_that_give_only_zeros_prove_nothing():
             result = str(error)
     """)
     assert "prove nothing" in complaint
+
+
+def test_a_check_does_not_wait_for_other_references():
+    assert with_handlers("""
+        import threading
+        from jax_cudnn_ops.core.gpu import local_gpu
+        from jax_cudnn_ops.tuning import comparison
+
+        problem, call = sound_calls()["softmax"]
+        comparison.compile_reference(problem, local_gpu().device).result()
+        done, pool = threading.Event(), comparison._compilers()
+        others = [pool.submit(done.wait, 20) for _ in range(pool._max_workers)]
+        comparison.difference(problem, extension.plan(0, *call), local_gpu())
+        done.set()
+        result = all(each.result() for each in others)
+    """)
