@@ -1,10 +1,7 @@
 """Times warps and resizes with their gradients, in both layouts, beside lax and PyTorch."""
 
-import argparse
-import fnmatch
 import functools
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +20,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 from jax_cudnn_ops.core.problem import Sizes, spell
 
+from benchmarks.command_line import chosen_cases
 from benchmarks.gpu_time import Step, gpu_us
 
 # Over the faster peer: the mean of a mode's channels-first cases, and each linear enlargement.
@@ -159,12 +157,7 @@ def _first_call(case: Case, arrays: Sequence[jax.Array]) -> tuple[Step, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="case names, with wildcards")
-    patterns = parser.parse_args().patterns
-    cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, p) for p in patterns)]
-    if jax.default_backend() != "gpu":
-        sys.exit("this benchmark needs an NVIDIA GPU")
+    cases = chosen_cases(__doc__, CASES)
     inputs, rows, speeds = [*map(_arrays, cases)], [], dict[str, list[float]]()
     with tempfile.TemporaryDirectory() as cache, jco.options(cache_dir=cache):
         ours = [*map(_first_call, cases, inputs)]

@@ -1,9 +1,6 @@
 """Times resizes and upsampled layers under `optimize`, on both sides of where it takes them."""
 
-import argparse
-import fnmatch
 import functools
-import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -18,6 +15,7 @@ import jax_cudnn_ops as jco
 from jax_cudnn_ops.core.problem import Sizes, spell
 from jax_cudnn_ops.diagnostics.wall_clock import seconds_a_call
 
+from benchmarks.command_line import chosen_cases
 from benchmarks.gpu_time import Step, gpu_us
 
 _LEAST_SPEED = 0.97  # Over lax's.
@@ -97,12 +95,7 @@ def _microseconds(case: Case, step: Step) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", default=["*"], help="case names, with wildcards")
-    patterns = parser.parse_args().patterns
-    cases = [case for case in CASES if any(fnmatch.fnmatch(case.name, p) for p in patterns)]
-    if jax.default_backend() != "gpu":
-        sys.exit("this benchmark needs an NVIDIA GPU")
+    cases = chosen_cases(__doc__, CASES)
     with ThreadPoolExecutor() as pool:  # XLA takes seconds over each.
         plain = list(pool.map(lambda case: _step(case, lambda layer: layer), cases))
     rows = []

@@ -68,9 +68,7 @@ def _conv_padding(
 def _padding_mode(
     call: WindowedArguments, padding_mode: Any, low: Sizes, high: Sizes
 ) -> str | None:
-    mode = padding_mode.lower() if isinstance(padding_mode, str) else None
-    known = ("zeros", *padding_modes.MODES[1:])
-    call.require(mode in known, f"padding_mode must be one of {known}, got {padding_mode!r}")
+    mode = call.word("padding_mode", padding_mode, ("zeros", *padding_modes.NUMPY_MODES))
     if mode == "zeros" or not any(low + high):
         return None
     for size, pad in zip(call.spatial, map(max, low, high)):

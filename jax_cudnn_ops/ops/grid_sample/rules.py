@@ -28,9 +28,9 @@ def _jvp(primals: Any, tangents: Any, problem: GridSample, options: Options) -> 
         terms.append(grid_sample(problem, options, dx, grid))
     if problem.depends_on_grid and not isinstance(dgrid, ad.Zero):
         terms.append(grid_sample(replace(problem, kind="tangent"), options, x, grid, dgrid))
-    return y, functools.reduce(jnp.add, terms) if terms else ad.Zero(
-        jax.typeof(y).to_tangent_aval()
-    )
+    if not terms:
+        return y, ad.Zero(jax.typeof(y).to_tangent_aval())
+    return y, functools.reduce(jnp.add, terms)
 
 
 def _transpose(cotangent: Any, *operands: Any, problem: GridSample, options: Options) -> Any:
