@@ -24,7 +24,7 @@ import jax_cudnn_ops as jco
 _PHOTOS = ("astronaut", "chelsea", "coffee", "rocket", "hubble_deep_field", "immunohistochemistry")
 _SIDE, _CROP, _BATCH, _WIDTH, _LAYERS, _STEPS_A_CALL = 288, 32, 64, 128, 3, 100
 # A tile of the usual size, and the widest range and least value that the kernels scale into f16.
-_TILE, _WIDEST_RANGE, _LEAST_VALUE = (256, 64), 2.0**29, 2.0**-70
+_TILE, _WIDEST_RANGE, _LEAST_VALUE = (256, 64), 2.0**30, 2.0**-71
 _MOST_SLOWDOWN, _MOST_EXTRA_LOSS = 1.1, 0.02  # The second is a share of the first loss.
 
 

@@ -130,6 +130,16 @@ def test_an_awkward_input(kind, spoil):
     assert_within_the_contract(kind, tensors)
 
 
+@pytest.mark.parametrize("least", [2.0**-15, 2.0**-16])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_worst_roundings_at_the_bottom_of_the_range(kind, least):
+    """The largest value fixes the scale, and the others lie just past a tie of subnormal f16."""
+    x, w, y = (np.full_like(t, least + 2.0**-25 * 1.01) for t in ordinary(np.random.default_rng(0)))
+    x[:, :4] = y[:, :4] = w[:4] = w[:, :4] = 0
+    x[:, 0] = y[:, 1] = w[2] = w[:, 3] = 65504
+    assert_within_the_contract(kind, [x, w, y])
+
+
 @pytest.mark.parametrize("seed", range(40 if ON_GPU else 2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_exponents_that_span_the_range(kind, seed):

@@ -101,7 +101,12 @@ void WritePartials(const Unit& unit, const Share& share, const Sums& sums, float
           (kIsTf32 ? warp * 16 + (column + i % 2) * 2 + i / 4 % 2 : i / 4 * 8 + column + i % 2);
       if (feature >= FEATURES || channel >= CHANNELS) continue;
       float& partial = tap[channel * FEATURES + feature];
-      partial = kIsTf32 ? partial + sums[run * 32 + i] : sums[run * 32 + i];
+      if constexpr (kIsTf32) {
+        // No other thread adds to it. But ptxas would wait for each plain load in turn.
+        atomicAdd(&partial, sums[run * 32 + i]);
+      } else {
+        partial = sums[run * 32 + i];
+      }
     }
   }
 }

@@ -1,5 +1,5 @@
 // f16 has the 11 bits of TF32, and its products are twice as fast. So f32 values are scaled by a
-// power of two and multiplied as f16, wherever all that are not zero become normal numbers.
+// power of two and multiplied as f16, wherever all that are not zero then fit its range.
 #pragma once
 
 #include "kernels/common/hopper.cuh"
@@ -19,6 +19,9 @@ inline float PowerOfTwo(int exponent) { return __uint_as_float(uint32(127 + expo
 
 // The magnitudes of some values, each as its bits less one. A zero then counts towards neither end.
 struct Range {
+  // 65504 and 2^-15. The latter is subnormal and has 10 bits, which keeps a product within 2^-9.
+  static constexpr int kLargest = 0x477fe000, kSmallest = 0x38000000;
+
   int most = -1;
   uint32 least = ~0u;
 
@@ -31,15 +34,14 @@ struct Range {
 
   // Infinities and NaN never fit.
   bool Fits(int exponent) const {
-    constexpr int kLargest = 0x477fe000, kSmallest = 0x38800000;  // 65504 and 2^-14.
     const int shift = exponent * (1 << 23);
     return most < 0 || (most < kLargest - shift && int(least) >= kSmallest - 1 - shift);
   }
 
   // Later tiles will be tried with it too. Their least values vary far more than their largest.
   int Exponent(int if_empty) const {
-    const int highest = 127 + 14 - int((most + 1u) >> 23),
-              lowest = 127 - 14 - int((least + 1) >> 23);
+    const int highest = int(kLargest - 1u - most) >> 23,
+              lowest = -(int(least + 1 - kSmallest) >> 23);
     const int best = highest - min(max(highest - lowest, 0) / 3, 2);
     return most >= 0 ? min(max(best, kLeastExponent), kMostExponent) : if_empty;
   }
