@@ -16,6 +16,7 @@
 #include "jit/kernel_plan.h"
 #include "jit/launch.h"
 #include "jit/queue.h"
+#include "kernels/common/rounds.h"
 #include "kernels/convolution/check.h"
 #include "pointwise/primitives.h"
 #include "pointwise/program.h"
@@ -222,9 +223,11 @@ void BindLaunches(nb::module_& module) {
       .def_ro("stages", &Launch::stages)
       .def_ro("workspace_bytes", &Launch::workspace_bytes)
       .def_ro("threads", &Launch::threads)
+      .def_ro("sizes", &Launch::sizes)
       .def_prop_ro("shared_bytes", &Launch::shared_bytes);
   module.def("describe_launch", OnValues(DescribeLaunch));
   module.attr("DEFAULT_THREADS") = kDefaultThreads;
+  module.attr("MOST_ROUNDS") = Rounds::kMost;
 }
 
 void BindPointwise(nb::module_& module) {

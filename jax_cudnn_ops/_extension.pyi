@@ -5,6 +5,7 @@ _Attributes = Mapping[str, int | float | str | Sequence[int]]
 _Buffers = list[tuple[str, int]]  # Types, and counts of elements.
 
 DEFAULT_THREADS: int
+MOST_ROUNDS: int
 POINTWISE_PRIMITIVES: list[tuple[str, int]]
 POINTWISE_TYPES: list[str]
 MOST_POINTWISE_STEPS: int
@@ -34,6 +35,7 @@ class Launch:
     stages: list[Stage]
     workspace_bytes: int
     threads: int
+    sizes: dict[str, int]
     shared_bytes: int
 
 class Plan:

@@ -21,8 +21,9 @@ struct Launch {
   Signature signature;
   std::vector<Stage> stages;  // They run in order.
   int64_t workspace_bytes = 0;
-  int64_t threads = kDefaultThreads;  // Of a block. The source sees it as THREADS.
-  std::string definitions = {};       // Further macros for the source.
+  int64_t threads = kDefaultThreads;          // Of a block. The source sees it as THREADS.
+  std::string definitions = {};               // Further macros for the source.
+  std::map<std::string, int64_t> sizes = {};  // Of its layout, for the code that chooses a tiling.
 
   int64_t shared_bytes() const;  // The most of any stage.
 };

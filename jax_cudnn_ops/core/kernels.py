@@ -11,7 +11,6 @@ from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem, Windowed, lift
 
 _WIDEST_ACCESS = 16
-_MOST_ROUNDS = 1024
 
 
 def widest_lanes(contiguous: int, *dtypes: str) -> int:
@@ -47,7 +46,7 @@ def in_rounds(call: Call, items: int, options: Options) -> Attributes | None:
         attributes = {**call.attributes, "scalars": [items, size]}
         return extension.describe_launch(attributes).workspace_bytes
 
-    least = -(-items // _MOST_ROUNDS)
+    least = -(-items // extension.MOST_ROUNDS)
     if (needed := workspace(least)) > options.workspace_limit:
         return None
     size = min(least * (options.workspace_limit // needed), items) if needed else items

@@ -39,3 +39,29 @@ struct Packed {
     if (inside) *reinterpret_cast<Pack<Word, kWords>*>(to) = words;
   }
 };
+
+// Moves kCount elements, in accesses of at most 16 bytes.
+template <int kCount, typename T>
+void LoadNumbers(const T* from, bool exists, Number* to) {
+  constexpr int kStep = Gcd(kCount, 16 / sizeof(T));
+  UNROLLED for (int i = 0; i < kCount; i += kStep) {
+    Pack<T, kStep> pack{};
+    if (exists) pack = Load<kStep>(from + i);
+    UNROLLED for (int lane = 0; lane < kStep; ++lane)
+      to[i + lane] = pack[lane];
+  }
+}
+
+template <int kCount>
+void LoadNumbers(const Element* from, bool exists, Number* to) {
+  constexpr int kStep = Gcd(kCount, 16 / sizeof(Element));
+  UNROLLED for (int i = 0; i < kCount; i += kStep)
+    Packed<kStep>::Load(from + i, exists, to + i);
+}
+
+template <int kCount, typename T>
+void StoreNumbers(T* to, const Number* from) {
+  constexpr int kStep = Gcd(kCount, 16 / sizeof(T));
+  UNROLLED for (int i = 0; i < kCount; i += kStep)
+    Store<kStep>(to + i, from + i);
+}

@@ -76,32 +76,6 @@ struct Site {
   bool exists;  // Otherwise the full-size tensors are not touched. The other offsets must be valid.
 };
 
-// Moves kCount elements, in accesses of at most 16 bytes.
-template <int kCount, typename T>
-void LoadNumbers(const T* from, bool exists, Number* to) {
-  constexpr int kStep = Gcd(kCount, 16 / sizeof(T));
-  UNROLLED for (int i = 0; i < kCount; i += kStep) {
-    Pack<T, kStep> pack{};
-    if (exists) pack = Load<kStep>(from + i);
-    UNROLLED for (int lane = 0; lane < kStep; ++lane)
-      to[i + lane] = pack[lane];
-  }
-}
-
-template <int kCount>
-void LoadNumbers(const Element* from, bool exists, Number* to) {
-  constexpr int kStep = Gcd(kCount, 16 / sizeof(Element));
-  UNROLLED for (int i = 0; i < kCount; i += kStep)
-    Packed<kStep>::Load(from + i, exists, to + i);
-}
-
-template <int kCount, typename T>
-void StoreNumbers(T* to, const Number* from) {
-  constexpr int kStep = Gcd(kCount, 16 / sizeof(T));
-  UNROLLED for (int i = 0; i < kCount; i += kStep)
-    Store<kStep>(to + i, from + i);
-}
-
 // A program's operands for kCount neighbours in memory: channels, or else positions of one channel.
 template <typename Program, int kCount, bool kAreChannels = true>
 struct Operands {

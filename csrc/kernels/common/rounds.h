@@ -15,7 +15,8 @@ struct Rounds {
   explicit Rounds(const Attributes& attributes) {
     const Integers scalars = BoundedList(attributes, "scalars", 2, 1, kMostInteger);
     items = scalars[0], size = scalars[1];
-    Require(size <= items && CeilDiv(items, size) <= kMost, "there must be 1 to 1024 rounds");
+    Require(size <= items && CeilDiv(items, size) <= kMost,
+            "there must be 1 to " + std::to_string(kMost) + " rounds");
   }
 
   // Gives `round` each one's first item, and its count.

@@ -40,17 +40,6 @@ struct Window {
   const Number* weights = nullptr;
 };
 
-template <int kLanes, typename T>
-void LoadIf(bool wanted, const T* from, Number* values) {
-  if constexpr (sizeof(T) == sizeof(Element)) {
-    Packed<kLanes>::Load(from, wanted, values);
-  } else {
-    const auto pack = wanted ? Load<kLanes>(from) : Pack<T, kLanes>{};
-    UNROLLED for (int lane = 0; lane < kLanes; ++lane)
-      values[lane] = pack[lane];
-  }
-}
-
 template <int kPass, typename From, typename To>
 void Resample(const From* __restrict__ from, const Tables& tables, To* __restrict__ to,
               Index outer) {
@@ -90,7 +79,7 @@ void Resample(const From* __restrict__ from, const Tables& tables, To* __restric
       UNROLLED for (int copy = 0; copy < kCopies; ++copy) {
         Number values[kLanes];
         // A tap without weight is not read, so that an infinity there stays there.
-        LoadIf<kLanes>((weight != 0) & (copy < copies), at + copy * kSourceSlice, values);
+        LoadNumbers<kLanes>(at + copy * kSourceSlice, (weight != 0) & (copy < copies), values);
         UNROLLED for (int lane = 0; lane < kLanes; ++lane)
           sums[copy][lane] += weight * values[lane];
       }

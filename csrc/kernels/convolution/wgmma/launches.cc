@@ -98,11 +98,15 @@ Launch WgmmaLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t items = Product({layout.tiles, layout.blocks});
   Require(items <= kMostIndexed, "there are too many tiles");
   const int64_t blocks = BoundedList(attributes, "scalars", 1, 1, kMostBlocks)[0];
-  const Launch launch{programs.signature,
-                      {{"wgmma_pack", layout.rows / 8 * (of.x.element_bytes / 2)},
-                       {"wgmma", std::min(blocks, items), {}, layout.shared_bytes}},
-                      layout.sums,
-                      layout.kThreads};
+  Launch launch{programs.signature,
+                {{"wgmma_pack", layout.rows / 8 * (of.x.element_bytes / 2)},
+                 {"wgmma", std::min(blocks, items), {}, layout.shared_bytes}},
+                layout.sums,
+                layout.kThreads};
+  launch.sizes = {{"items", items},
+                  {"halo_rows", layout.halo_rows},
+                  {"stage_bytes", layout.stage_bytes},
+                  {"filter_stage_bytes", kFilterStageBytes}};
   const int64_t runs = by_sample ? slots.sample / kSegmentSlots : CeilDiv(slots.total, columns);
   return programs.WithSums(launch, runs * (of.backward ? Product(of.stride) : 1));
 }
@@ -137,6 +141,8 @@ Launch WgmmaGradientLaunch(Constants& constants, const Attributes& attributes) {
   const int64_t listed = Product({layout.units, layout.tiles});
   Require(listed <= kMostIndexed, "there are too many tiles");
   launch.workspace_bytes += 4 * listed;
+  launch.sizes = {
+      {"units", layout.units}, {"tiles", layout.tiles}, {"halo_rows", layout.halo_rows}};
   return launch;
 }
 

@@ -14,12 +14,10 @@ from jax_cudnn_ops.ops.convolution.problem import Convolution
 from jax_cudnn_ops.ops.convolution.routes import wgmma_costs as costs
 from jax_cudnn_ops.ops.convolution.routes.wgmma_costs import CHUNK
 
-_MOST_BLOCKS, _GRADIENT_THREADS = 2**22, 384
 _STRIPS = (16, 32, 64)
-_ROW_BYTES = 128 + 4  # With its offset.
-_FILTER_BYTES, _CONTROL_BYTES = CHUNK * 128, 1024
 _FEWEST_FILTER_STAGES, _USUAL_FILTER_STAGES, _MOST_FILTER_STAGES = 4, 8, 18
 _MOST_KEPT_SUMS = 3  # Of a kernel gradient's program, by each thread.
+_FEWEST_ADDED_COLUMNS = 48  # Of partial filters, by one block.
 _ADDED_BYTES_A_CLOCK = 16  # Of partial filters, by one multiprocessor.
 
 
@@ -32,7 +30,7 @@ class _Launcher(NamedTuple):
     constants: Attributes  # The call's others.
     hardware: DeviceModel
 
-    def __call__(self, settings: Attributes) -> Any:
+    def __call__(self, settings: Attributes) -> extension.Launch | None:
         """The launch, or None if the kernel or shared memory cannot take those settings."""
         with refusable():
             launch = extension.describe_launch({**self.constants, **settings})
@@ -62,34 +60,34 @@ def _halos(problem: Convolution) -> Iterator[tuple[dict[str, Any], int]]:
 
 def _gathering(problem: Convolution, launch_of: _Launcher) -> Iterator[Tiling]:
     hardware, results = launch_of.hardware, problem.results[0].shape[1]
+    cores = hardware.multiprocessors
     # The widest tiles leave too few registers for full-size operands.
     has_operands = any(map(costs.full_operands, (problem.prologue, problem.epilogue)))
     is_loading = has_operands or (problem.prologue and math.prod(problem.window) == 1)
     for (halo, groups), blocks, columns in itertools.product(
         _halos(problem), (1, 2)[: 1 + (results > CHUNK)], (256, 192, 128)[bool(is_loading) :]
     ):
-        settings = {**halo, "BLOCKS": blocks, "COLUMNS": columns, "scalars": [_MOST_BLOCKS]}
+        settings = {**halo, "BLOCKS": blocks, "COLUMNS": columns, "scalars": [cores]}
         settings |= {"STAGES": 2, "FILTER_STAGES": _FEWEST_FILTER_STAGES, "OPERAND_STAGES": 0}
         if not (launch := launch_of(settings)):
             continue
-        filter_bytes = _FEWEST_FILTER_STAGES * _FILTER_BYTES
-        halo_bytes = (launch.shared_bytes - filter_bytes - _CONTROL_BYTES) // 2
         staged = problem.epilogue and launch_of(settings | {"OPERAND_STAGES": 2})
         if staged and staged.shared_bytes > launch.shared_bytes:
             launch, settings["OPERAND_STAGES"] = staged, 2
-        room = hardware.shared_bytes - launch.shared_bytes + filter_bytes
+        sizes = launch.sizes
+        filter_bytes = sizes["filter_stage_bytes"]
+        room = hardware.shared_bytes - launch.shared_bytes + _FEWEST_FILTER_STAGES * filter_bytes
         # With a stage for each tap, warpgroups that share the filter get it by one copy.
-        filters, taps = room // _FILTER_BYTES, math.prod(problem.window) // groups
+        filters, taps = room // filter_bytes, math.prod(problem.window) // groups
         is_resident = blocks == 1 and 3 < taps <= min(filters, _MOST_FILTER_STAGES)
         filters = taps if is_resident else min(filters, _USUAL_FILTER_STAGES)
         settings |= {
-            "STAGES": 2 + (room - filters * _FILTER_BYTES >= halo_bytes),
+            "STAGES": 2 + (room - filters * filter_bytes >= sizes["stage_bytes"]),
             "FILTER_STAGES": filters,
-            "scalars": [hardware.multiprocessors],
             "workspace": launch.workspace_bytes,
         }
-        item = costs.item_clocks(problem, settings, groups, halo_bytes // _ROW_BYTES)
-        waves = -(-launch.stages[1].blocks // hardware.multiprocessors)
+        item = costs.item_clocks(problem, settings, groups, sizes["halo_rows"])
+        waves = -(-sizes["items"] // cores)
         yield Tiling(waves * item / hardware.clocks_a_microsecond, settings)
 
 
@@ -112,20 +110,19 @@ def _summing(problem: Convolution, launch_of: _Launcher, workspace_limit: int) -
     partial_bytes = 4 * sum(tensor.size for tensor in problem.results)
     adding = 2 * partial_bytes / cores / _ADDED_BYTES_A_CLOCK
     for (halo, _), shape in itertools.product(_halos(problem), _gradient_shapes(problem)):
-        settings = {**halo, **shape, "STAGED": 0, "scalars": [1, _GRADIENT_THREADS]}
+        settings = {**halo, **shape, "STAGED": 0, "scalars": [1, _FEWEST_ADDED_COLUMNS]}
         if not (launch := launch_of(settings)):
             continue
         settings["STAGED"] = int(bool(launch_of(settings | {"STAGED": 1})))
-        units, listed = launch.stages[0].blocks, launch.workspace_bytes - partial_bytes
-        tiles = listed // (4 * units)
-        rows = launch.shared_bytes // (2 * _ROW_BYTES) - shape["FEATURE_BLOCKS"] * shape["TILE"]
-        tile = costs.tile_clocks(problem, settings, rows // shape["CHANNEL_BLOCKS"])
+        units, tiles, rows = (launch.sizes[name] for name in ("units", "tiles", "halo_rows"))
+        listed = launch.workspace_bytes - partial_bytes
+        tile = costs.tile_clocks(problem, settings, rows)
         most = max(min(tiles, (workspace_limit - listed) // partial_bytes), 1)
         clocks, splits = min(
             (-(-units * n // cores) * (-(-tiles // n) + 2) * tile + n * adding, n)
             for n in (min(max(waves * cores // units, 1), most) for waves in (1, 2, 3))
         )
-        columns = 48 if splits > 64 else 128 if splits > 16 else _GRADIENT_THREADS
+        columns = _FEWEST_ADDED_COLUMNS if splits > 64 else 128 if splits > 16 else launch.threads
         settings |= {"scalars": [splits, columns], "workspace": listed + splits * partial_bytes}
         yield Tiling(clocks / hardware.clocks_a_microsecond, settings)
 
