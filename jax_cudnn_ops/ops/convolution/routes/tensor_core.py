@@ -82,10 +82,9 @@ def _excels(problem: Convolution) -> bool:
 def _yields_to_wgmma(problem: Convolution, options: Options) -> bool:
     if options.selection == "exhaustive" or not wgmma.outdoes_mma(problem, options):
         return False
-    # Where those kernels stand back for cuDNN, so does this one, unless cuDNN is known to be slow.
-    is_beaten = problem.group_widths[1] <= 64 and _excels(problem)
-    is_slow = problem.padding_mode or is_too_long_for_cudnn(problem) or is_beaten
-    return wgmma.competes(problem, options) or not is_slow
+    # Where those kernels stand back for cuDNN, so does this one, unless it is known to win.
+    beats_cudnn = problem.group_widths[1] <= 64 and _excels(problem)
+    return not beats_cudnn or any(wgmma.competes(p, options) for p in (problem, problem.bare))
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:

@@ -17,7 +17,6 @@ from jax_cudnn_ops.ops.convolution.problem import NARROW_CHANNELS, Convolution
 from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     is_large_layer,
-    is_too_long_for_cudnn,
     kernel_call,
     programs_fit,
     takes_large_layer,
@@ -89,12 +88,9 @@ def _estimated_us(problem: Convolution) -> float:
 @functools.lru_cache(1024)
 def _relative_time(problem: Convolution) -> float:
     """Over that of cuDNN, or of these kernels with XLA's passes around them."""
-    bare = replace(problem.bare, padding_mode=None)
     step, fuses_itself = wholly_unfused(problem), cudnn_epilogue(problem) is not None
-    traffic = step.traffic if step else 0
-    padding = 2 * problem.image_tensor.nbytes * bool(problem.padding_mode)
-    passes, padded = (n / H200.copied_bytes_a_microsecond for n in (traffic, padding))
-    library = cudnn_us(bare, H200) + padded + passes * bool(problem.prologue or not fuses_itself)
+    passes = step.traffic / H200.copied_bytes_a_microsecond if step else 0
+    library = cudnn_us(problem, H200) + passes * bool(problem.prologue or not fuses_itself)
     unfused = _estimated_us(problem.bare) + passes if step else math.inf
     return _estimated_us(problem) / min(library, unfused)
 
@@ -102,9 +98,7 @@ def _relative_time(problem: Convolution) -> float:
 def _is_competitive(problem: Convolution) -> bool:
     # cuDNN is at its best on 16 bits with channels last, so there a tie is not worth compiling.
     is_at_best = problem.channels_last and not problem.uses_tf32
-    limit = _AHEAD if is_at_best else _COMPETITIVE
-    has_no_rival = is_too_long_for_cudnn(problem) and not problem.is_fused
-    return has_no_rival or _relative_time(problem) <= limit
+    return _relative_time(problem) <= (_AHEAD if is_at_best else _COMPETITIVE)
 
 
 def _refusal(problem: Convolution, options: Options) -> str | None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from jax_cudnn_ops.core.device_model import DeviceModel
 from jax_cudnn_ops.ops.convolution.problem import Convolution
+from jax_cudnn_ops.ops.convolution.routes.kernels import is_too_long_for_cudnn
 from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 CHUNK = 64  # The channels of a product.
@@ -67,13 +68,20 @@ def total_us(problem: Convolution, hardware: DeviceModel, tiles_us: float) -> fl
 
 
 def cudnn_us(problem: Convolution, hardware: DeviceModel) -> float:
-    """For the bare layer."""
+    """For the bare layer, with the passes that write out its padding and transpose it."""
     bare = problem.bare
     rate = hardware.flops_a_microsecond(jnp.dtype(bare.dtype).itemsize)
     narrow, has_window = bare.group_widths[0], math.prod(bare.window) > 1
     computing = 2 * bare.products / rate * (1.9 if narrow <= CHUNK else 1.1 if has_window else 1.6)
-    if bare.uses_tf32 and bare.kind == "kernel_gradient" and has_window:
+    if is_too_long_for_cudnn(bare):
+        computing *= 4
+    elif bare.uses_tf32 and bare.kind == "kernel_gradient" and has_window:
         computing *= 2
     moving = bare.nbytes / hardware.memory_bytes_a_microsecond
-    # It transposes what is channels-first.
-    return max(moving, computing) + (0 if bare.channels_last else 1.5 * moving)
+    total = max(moving, computing)
+    if not bare.channels_last:
+        total += 1.5 * moving + 3 * hardware.launch_microseconds
+    if bare.padding_mode:
+        padding = 2 * bare.image_tensor.nbytes / hardware.copied_bytes_a_microsecond
+        total += padding + hardware.launch_microseconds
+    return total
