@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import jax_cudnn_ops as jco
 from jax_cudnn_ops.fusion.fusions import listening
 from jax_cudnn_ops.fusion.rewriting import PATTERN_FAILED
+from jax_cudnn_ops.ops.convolution.routes import wgmma
 
 from support import FLOATS, TOLERANCES, in_float64_on_cpu, on_handlers, pick, with_gradients
 from support.forcing import at_random, fusing_at_any_size
@@ -26,8 +28,12 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(autouse=True)
-def _small():
-    with fusing_at_any_size():
+def _small(seed):
+    """Half of the programs are laid out as wide ones would be."""
+    with (
+        fusing_at_any_size(),
+        mock.patch.object(wgmma, "wants_channels_last", return_value=seed % 4 > 1),
+    ):
         yield
 
 

@@ -86,7 +86,9 @@ def match(sums: list[Sum], links: list[Link], least: int) -> Match | str:
     return best
 
 
-def _problem(x: Value, span: Span, small: Iterable[Broadcast | None]) -> ChannelNorm:
+def _problem(
+    x: Value, span: Span, plane: Span | None, small: Iterable[Broadcast | None]
+) -> ChannelNorm:
     """It sums over the batch too, if that is so of all the small arrays that it takes or gives."""
     batch, dtype = x.aval.shape[0], x.aval.dtype.name
     samples = Span(x.aval.size // batch, x.aval.size)
@@ -98,6 +100,7 @@ def _problem(x: Value, span: Span, small: Iterable[Broadcast | None]) -> Channel
         outer=x.aval.size // (batch * span.stop),
         positions=span.axes_of(x.aval.shape),
         inner=span.start,
+        plane=plane.axes_of(x.aval.shape) if plane and span.is_made_of(plane) else (),
         over_batch=batch > 1 and all(each.is_constant_along(samples) for each in small if each),
     )
 
@@ -173,10 +176,14 @@ def _masked_moments(
     return moments.of_masked(problem, x, wide, mask, *given)
 
 
-def _replace_sums(graph: Graph, found: Match, first: Node, wide: Value) -> Node | None:
+def _replace_sums(
+    graph: Graph, found: Match, first: Node, wide: Value, plane: Span | None
+) -> Node | None:
     """Gives the node that takes the moments of all of x, if a sum needs those."""
     x = found.sums[0].x
-    summing = _problem(x, found.summed, (b for e in found.sums for b in (e.result, e.broadcast)))
+    summing = _problem(
+        x, found.summed, plane, (b for e in found.sums for b in (e.result, e.broadcast))
+    )
     is_needed = any(each.mask is None for each in found.sums)
     node = moments.take(graph, first, summing, x, wide) if is_needed else None
     known: dict[Any, Sequence[Value]] = {None: node.equation.outvars} if node else {}
@@ -212,7 +219,8 @@ def fuse(graph: Graph, found: Match) -> Fusion:
     x, last = found.sums[0].x, found.links[-1].node
     first = min(found.sums[0].node, last, key=lambda node: node.position)
     (wide,) = [x] if x.aval.dtype.itemsize > 2 else graph.insert(first, widened, (), x)
-    taking = _replace_sums(graph, found, first, wide)
+    plane = convolution.transposed_plane(graph, x)
+    taking = _replace_sums(graph, found, first, wide, plane)
     ending, links = epilogue_of_norm(graph, last), [e for e in found.links if e.operation]
     report = functools.partial(fusion, ["norm", *words(ending.program)], links[0].node, x)
     if _is_left_to_convolutions(graph, x, last):
@@ -222,7 +230,7 @@ def fuse(graph: Graph, found: Match) -> Fusion:
     assert ending.last
     result = ending.last.output.aval
     problem = replace(
-        _problem(x, found.scaled, (link.broadcast for link in links)),
+        _problem(x, found.scaled, plane, (link.broadcast for link in links)),
         result_dtype=result.dtype.name,
         epilogue=ending.program,
     )

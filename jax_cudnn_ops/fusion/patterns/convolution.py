@@ -14,12 +14,12 @@ from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns import moments, regions
+from jax_cudnn_ops.fusion.patterns import layouts, moments, regions
 from jax_cudnn_ops.fusion.patterns.moments import Wanted
 from jax_cudnn_ops.fusion.patterns.padding import Padding, padding_of
 from jax_cudnn_ops.fusion.patterns.regions import Domain, Region, Spread
 from jax_cudnn_ops.fusion.patterns.subpixel import by_phase, subpixel_of
-from jax_cudnn_ops.fusion.patterns.views import is_float, origin
+from jax_cudnn_ops.fusion.patterns.views import Span, is_float, origin
 from jax_cudnn_ops.ops.convolution import fusing
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
 from jax_cudnn_ops.ops.convolution.fused_rules import convolve
@@ -62,8 +62,8 @@ class Layer(NamedTuple):
         return self.padding.source if self.padding else self.node.inputs[0]
 
 
-def _forward(avals: Sequence[Any], params: dict[str, Any]) -> Equation | None:
-    equation = read_convolution(*avals, **params)
+def _forward(node: Node, avals: Sequence[Any], params: dict[str, Any]) -> Equation | None:
+    equation = layouts.as_marked(node, read_convolution(*avals, **params))
     problem = equation.problem
     is_plain = problem.kind == "forward" and params["batch_group_count"] == 1
     if not is_plain or equation.conversions[1].role != 1 or problem.sharded_beyond_batch:
@@ -83,7 +83,7 @@ def _read(node: Node, padding: Padding | None) -> Equation | None:
             return None
         image = image.update(shape=padding.shape)
         params = params | {"padding": [padding.pads[axis] for axis in spatial]}
-    equation = _forward((image, rhs.aval, node.output.aval), params)
+    equation = _forward(node, (image, rhs.aval, node.output.aval), params)
     mode = padding and padding.mode
     return equation and replace(equation, problem=replace(equation.problem, padding_mode=mode))
 
@@ -154,7 +154,7 @@ def _prologue(graph: Graph, layer: Layer) -> Region:
 def _as_subpixel(graph: Graph, node: Node, epilogue: Region) -> Layer | None:
     assert epilogue.last
     subpixel = subpixel_of(graph, node, epilogue.last)
-    if not (subpixel and (equation := _forward(subpixel.avals, subpixel.params))):
+    if not (subpixel and (equation := _forward(node, subpixel.avals, subpixel.params))):
         return None
     if subpixel.last is not epilogue.last:  # A crop follows.
         if any(spread.port.extent == Extent.FULL for spread in epilogue.spreads):
@@ -201,13 +201,12 @@ def recognise(graph: Graph, node: Node) -> Layer | None:
     return whole if whole.may_gain else plain._replace(whole=whole)
 
 
-def _neighbour(graph: Graph, start: Node | None, is_downstream: bool) -> Layer | None:
-    """The layer that elementwise nodes and padding lead to, if it may gain."""
+def _nearest(graph: Graph, start: Node | None, is_downstream: bool) -> Node | None:
+    """The convolution that elementwise nodes and padding lead to."""
     reached = [start] if start else []
     for node in reached:
         if node.name == _CONVOLUTION:
-            layer = recognise(graph, node)
-            return layer if layer and layer.may_gain else None
+            return node
         names = (*regions.ELEMENTWISE, _CONVOLUTION, "slice", "rev", "concatenate")
         if is_downstream:
             others = [user for user in graph.users(node.output) if user.name in names]
@@ -217,6 +216,22 @@ def _neighbour(graph: Graph, start: Node | None, is_downstream: bool) -> Layer |
             : regions.MOST_NODES - len(reached)
         ]
     return None
+
+
+def _neighbour(graph: Graph, start: Node | None, is_downstream: bool) -> Layer | None:
+    """That convolution's layer, if it may gain."""
+    node = _nearest(graph, start, is_downstream)
+    layer = node and recognise(graph, node)
+    return layer if layer and layer.may_gain else None
+
+
+def transposed_plane(graph: Graph, x: Value) -> Span | None:
+    """A channel's positions, if x comes from a channels-first layer that stores channels last."""
+    start = graph.producer(x, *regions.ELEMENTWISE, _CONVOLUTION, "concatenate")
+    node = _nearest(graph, start, is_downstream=False)
+    if not (node and layouts.is_transposed(node)):
+        return None
+    return Span(1, math.prod(node.output.aval.shape[2:]))
 
 
 def reads_through(graph: Graph, x: Value, last: Node) -> bool:

@@ -9,7 +9,7 @@ from jax_cudnn_ops.adoption.equations import ADOPTED
 from jax_cudnn_ops.core.jaxprs import opened
 from jax_cudnn_ops.fusion.fusions import Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns import channel_norm, row_norm
+from jax_cudnn_ops.fusion.patterns import channel_norm, convolution, row_norm
 from jax_cudnn_ops.fusion.patterns.chains import Link, follow, link_of
 from jax_cudnn_ops.fusion.patterns.sums import Sum, sums_by_tensor
 from jax_cudnn_ops.fusion.patterns.views import TOO_SMALL, is_small, origin, views
@@ -101,8 +101,13 @@ def _fuse(graph: Graph, sums: list[Sum], links: list[Link], least: int) -> Fusio
         )
     by_row = row_norm.match(graph, sums, links, least)
     by_channel = channel_norm.match(sums, links, least)
+    # Rows of positions do not lie together in a tensor that is stored with its channels last.
     if isinstance(by_row, row_norm.Match) and (
-        isinstance(by_channel, str) or by_row.last.position >= by_channel.links[-1].node.position
+        isinstance(by_channel, str)
+        or (
+            by_row.last.position >= by_channel.links[-1].node.position
+            and not convolution.transposed_plane(graph, x)
+        )
     ):
         return row_norm.fuse(graph, by_row)
     if isinstance(by_channel, str):

@@ -31,6 +31,9 @@ class Span(NamedTuple):
     def overlaps(self, other: "Span") -> bool:
         return max(self.start, other.start) < min(self.stop, other.stop)
 
+    def is_made_of(self, inner: "Span") -> bool:
+        return self.start == inner.start and self.stop % inner.stop == 0
+
     def axes_of(self, shape: Sizes) -> Sizes:
         """Its length, cut where the axes of that shape meet."""
         strides = (math.prod(shape[axis:]) for axis in range(len(shape)))

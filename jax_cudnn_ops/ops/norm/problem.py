@@ -57,6 +57,8 @@ class ChannelNorm(Norm):
     over_batch: bool = False  # The sums also run over the first axis.
     # The moments are of this. Its small operands are like them.
     prologue: Pointwise | None = None
+    # One channel's positions, where x is channels-first but stored with its channels last.
+    plane: Sizes = ()
 
     @property
     def name(self) -> str:
@@ -84,11 +86,14 @@ class ChannelNorm(Norm):
         return self.length * (self.batch if self.over_batch else 1)
 
     @property
-    def summed_shape(self) -> Sizes:
-        """The axes before the inner one, as three of which the middle one is not summed."""
+    def stored_shape(self) -> Sizes:
+        """As four axes, of which the first and the third are summed."""
+        outer, inner = self.outer, self.inner
+        if self.channels_last:
+            outer, inner = 1, outer * inner
         if not self.over_batch:
-            return 1, self.batch * self.outer, self.length
-        return (1, 1, self.count) if self.outer == 1 else (self.batch, self.outer, self.length)
+            return 1, self.batch * outer, self.length, inner
+        return (1, 1, self.count, inner) if outer == 1 else (self.batch, outer, self.length, inner)
 
     @property
     def operands(self) -> tuple[Tensor, ...]:

@@ -30,8 +30,26 @@ from jax_cudnn_ops.pointwise.derivative import tangent, what_to_save
 from jax_cudnn_ops.pointwise.program import Extent, Port
 
 
+def _plane_by_plane(problem: ChannelNorm, options: Options, *operands: jax.Array) -> Arrays:
+    """Sums over a group, whose channels do not lie together in memory, from each channel's."""
+    group = problem.length // math.prod(problem.plane)
+    apart = replace(
+        problem, outer=problem.outer * group, positions=problem.plane, plane=(), channels_last=True
+    )
+    given = (
+        (array if array.size == tensor.size else array.repeat(group, 1)).reshape(tensor.shape)
+        for array, tensor in zip(operands, apart.operands)
+    )
+    shape, sums = problem.sums.shape, bind(norm_p, apart, options, *given)
+    parts = [jnp.moveaxis(each.reshape(*shape, group), -1, 0) for each in sums]
+    return problem.combined(parts) if group > 1 else [each[0] for each in parts]
+
+
 def _run(kind: str, problem: Norm, options: Options, *operands: jax.Array) -> Arrays:
-    return bind(norm_p, replace(problem, kind=kind), options, *operands)
+    problem = replace(problem, kind=kind)
+    if isinstance(problem, ChannelNorm) and problem.plane and kind != "tangent":
+        return _plane_by_plane(problem, options, *operands)
+    return bind(norm_p, problem, options, *operands)
 
 
 def moments(

@@ -116,6 +116,13 @@ def competes(problem: Convolution, options: Options) -> bool:
     return is_taken and _is_competitive(problem)
 
 
+def wants_channels_last(problem: Convolution, options: Options) -> bool:
+    """Whether the layer is one that these kernels take, or one that usually lies beside those."""
+    is_wide = problem.groups == 1 and is_large_layer(problem, options)
+    is_wide = is_wide and problem.suits_tensor_cores and problem.group_widths[1] >= _FEWEST_WIDE
+    return is_wide and problem.rank > 0 and oldest_architecture() == _HOPPER
+
+
 def _excels(problem: Convolution) -> bool:
     # With fewer channels half of each product is zeros, so `mma.sync` does as well.
     return problem.group_widths[0] > NARROW_CHANNELS and _is_competitive(problem)

@@ -51,7 +51,7 @@ def _refusal(problem: Norm, options: Options) -> str | None:
 
 
 def _describe_sums(problem: ChannelNorm, options: Options, settings: Attributes) -> Call:
-    constants = {"INNER": problem.inner, **_constants(problem)}
+    constants = {"INNER": problem.stored_shape[-1], **_constants(problem)}
     prologue = {"PROLOGUE": encoded(problem.prologue)} if problem.prologue else {}
     return Call("kernel", {"kernel": "channel_sums", **constants, **prologue})
 
@@ -66,8 +66,7 @@ def _columns(packs: int) -> int:
 
 def _sums_in_parts(problem: ChannelNorm, lanes: int, gpu: Gpu | None) -> Iterator[Attributes]:
     """One kernel, with the summed axes in more or fewer parts."""
-    samples, outer, length = problem.summed_shape
-    inner = problem.inner
+    samples, outer, length, inner = problem.stored_shape
     packs, loads = (
         (1, samples * length // lanes) if inner == 1 else (inner // lanes, samples * length)
     )
@@ -92,7 +91,8 @@ def _sums_in_parts(problem: ChannelNorm, lanes: int, gpu: Gpu | None) -> Iterato
 
 
 def _propose_sums(problem: ChannelNorm, options: Options, gpu: Gpu | None) -> Sequence[Attributes]:
-    contiguous = problem.summed_shape[2] if problem.inner == 1 else problem.inner
+    *_, length, inner = problem.stored_shape
+    contiguous = length if inner == 1 else inner
     widest = widest_lanes(contiguous, problem.dtype, problem.result_dtype)
     # A gradient keeps five values a lane, so with fewer lanes more threads hide its arithmetic.
     fewer = min(widest, _FEW_LANES) if problem.kind == "gradient" else widest
