@@ -39,8 +39,11 @@ def window_constants(problem: Windowed) -> Attributes:
     }
 
 
-def in_rounds(call: Call, items: int, options: Options) -> Attributes | None:
-    """The settings for the fewest rounds that fit the workspace. rounds.h has the terms."""
+def in_rounds(call: Call, items: int, options: Options, best_bytes: int = 0) -> Attributes | None:
+    """The settings for the fewest rounds that fit the workspace. rounds.h has the terms.
+
+    If it is given `best_bytes`, it keeps to those as far as it can.
+    """
 
     def workspace(size: int) -> int:
         attributes = {**call.attributes, "scalars": [items, size]}
@@ -49,5 +52,10 @@ def in_rounds(call: Call, items: int, options: Options) -> Attributes | None:
     least = -(-items // extension.MOST_ROUNDS)
     if (needed := workspace(least)) > options.workspace_limit:
         return None
-    size = min(least * (options.workspace_limit // needed), items) if needed else items
+    room = (
+        min(max(best_bytes, needed), options.workspace_limit)
+        if best_bytes
+        else options.workspace_limit
+    )
+    size = min(least * (room // needed), items) if needed else items
     return {"scalars": [items, size], "workspace": workspace(size)}

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,8 @@ def test_an_infinity_reaches_only_the_points_beside_it():
 
 
 @pytest.mark.parametrize(
-    ("shape", "limit"), [((2, 1, 3, 4, 5), 2**20), ((3, 3, 4, 5), 500), ((3, 3, 4, 5), 0)]
+    ("shape", "limit"),
+    [((2, 1, 3, 4, 5), 2**20), ((3, 3, 4, 5), 500), ((3, 3, 4, 5), 0), ((3, 32, 4, 5), 6000)],
 )
 def test_the_images_gradient_in_any_workspace(shape, limit):
     x, rank = normal(RNG, shape, "float32"), len(shape) - 2
@@ -81,6 +83,13 @@ def test_the_images_gradient_in_any_workspace(shape, limit):
     exact = by_torch(functools.partial(F.grid_sample, align_corners=False))
     actual = run(with_gradients(nn.grid_sample), dy, x, grid, workspace_limit=limit)
     assert_close(actual, exact(*map(np.float64, (dy, x, grid))))
+
+
+def test_a_large_batchs_sums_are_taken_in_rounds_that_fit_the_l2_cache():
+    x, grid = (jax.ShapeDtypeStruct(s, "float32") for s in ((9, 3, 448, 1024), (9, 448, 1024, 2)))
+    step = jax.jit(jax.grad(lambda x, grid: nn.grid_sample(x, grid).sum()))
+    text = step.trace(x, grid).lower(lowering_platforms=("cuda",)).as_text()
+    assert 10 * 2**20 < max(map(int, re.findall(r"workspace = (\d+)", text))) <= 30 * 2**20
 
 
 def test_a_16_bit_image_keeps_its_grids_positions_and_sums_in_f32():

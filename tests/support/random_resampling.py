@@ -54,7 +54,7 @@ def interpolate(rng):
 
 def grid_sample(rng):
     rank, channels_last = pick(rng, 2, 2, 3), pick(rng, False, True)
-    batch, channels, dtype = pick(rng, 1, 3), pick(rng, 1, 3, 12, 40), pick(rng, *FLOATS)
+    batch, channels, dtype = pick(rng, 1, 3), pick(rng, 1, 3, 12, 32, 40), pick(rng, *FLOATS)
     image, output = sizes(rng, rank, 1, 2, 5, 8, 13), sizes(rng, rank, 1, 4, 9, 17)
     arguments = {
         "mode": pick(rng, "bilinear", "bilinear", "nearest"),

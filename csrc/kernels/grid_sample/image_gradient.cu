@@ -26,36 +26,53 @@ constexpr int kBelow = 2;  // The bit of a corner's number.
   const Element *__restrict__ cotangent, const GridElement *__restrict__ grid, Element *gradient, \
       SUMS_PARAMETER int64 first, int64 count
 
+constexpr int kThreadsAPoint = ACROSS * SIDES;
+
+// One thread's part of a point's terms. `own` are the sums of the point's sample.
+template <typename Add>
+void AddTerms(const Element* __restrict__ cotangent, const Point point, int lane, int side,
+              Sum* own, Add add) {
+#pragma unroll 4
+  for (Index channel = lane; channel < CHANNELS; channel += ACROSS) {
+    const Number dy = cotangent[Offset(kOutputPlane, point.sample, point.position, channel)];
+    UNROLLED for (int k = 0; k < kCorners; k += SIDES) {
+      if (PAIRED && k & kBelow) continue;
+      Index group = channel;
+      const Index member = Take(group, Index(GROUP));
+      const auto sum_at = [&](const Corner& corner) {
+        return own + ((group * kImagePlane + corner.position) * GROUP + member) * (1 + PAIRED);
+      };
+      const Corner corner = point.At(k + side);
+#if PAIRED
+      // Above the first row there is no pair, so that row's own sum takes the term.
+      const Corner below = point.At(k + side + kBelow), upper = corner.exists ? corner : below;
+      if (upper.exists)
+        AddPair(sum_at(upper), dy * upper.weight, corner.exists ? dy * below.weight : 0);
+#else
+      if (corner.exists) add(*sum_at(corner), dy * corner.weight);
+#endif
+    }
+  }
+}
+
+// A block finds so many POINTS at a time, each just once, and then shares them among its threads.
 template <typename Add>
 void Scatter(const Element* __restrict__ cotangent, const GridElement* __restrict__ grid, Sum* sums,
              Index first, Index count, Add add) {
-  ForEach(count * kTiledPlane * (ACROSS * SIDES), [&](Index rest) {
-    const int lane = Take(rest, Index(ACROSS)), side = Take(rest, Index(SIDES));
-    const Point point(grid, rest, first, count);
-    if (!point.exists) return;
-    Sum* const own = sums + (point.sample - first) * kSumsASample;
-#pragma unroll 4
-    for (Index channel = lane; channel < CHANNELS; channel += ACROSS) {
-      const Number dy = cotangent[Offset(kOutputPlane, point.sample, point.position, channel)];
-      UNROLLED for (int k = 0; k < kCorners; k += SIDES) {
-        if (PAIRED && k & kBelow) continue;
-        Index group = channel;
-        const Index member = Take(group, Index(GROUP));
-        const auto sum_at = [&](const Corner& corner) {
-          return own + ((group * kImagePlane + corner.position) * GROUP + member) * (1 + PAIRED);
-        };
-        const Corner corner = point.At(k + side);
-#if PAIRED
-        // Above the first row there is no pair, so that row's own sum takes the term.
-        const Corner below = point.At(k + side + kBelow), upper = corner.exists ? corner : below;
-        if (upper.exists)
-          AddPair(sum_at(upper), dy * upper.weight, corner.exists ? dy * below.weight : 0);
-#else
-        if (corner.exists) add(*sum_at(corner), dy * corner.weight);
-#endif
-      }
+  auto& points = Shared<Point[POINTS]>();
+  for (Index start = Index(blockIdx.x) * POINTS; start < count * kTiledPlane;
+       start += Index(gridDim.x) * POINTS) {
+    if (threadIdx.x < POINTS) points[threadIdx.x] = Point(grid, start + threadIdx.x, first, count);
+    __syncthreads();
+    UNROLLED for (int turn = 0; turn < CeilDiv(POINTS * kThreadsAPoint, THREADS); ++turn) {
+      int place = turn * THREADS + threadIdx.x;
+      const int lane = Take(place, ACROSS), side = Take(place, SIDES);
+      if (place >= POINTS || !points[place].exists) continue;
+      Sum* const own = sums + (points[place].sample - first) * kSumsASample;
+      AddTerms(cotangent, points[place], lane, side, own, add);
     }
-  });
+    __syncthreads();
+  }
 }
 
 KERNEL clear_sums(PARAMETERS) {

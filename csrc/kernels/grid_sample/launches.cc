@@ -38,9 +38,6 @@ struct Sampling {
     Require(has_wide_index || count <= kMostIndexed, "its threads or sums outgrow the INDEX");
     return count;
   }
-  int64_t Blocks(int64_t samples, int64_t threads_a_point) const {
-    return BlocksFor(Indexed({samples, tiled_plane, threads_a_point}), kSamplingThreads);
-  }
 
   const Integers image, output;
   const int64_t rank, channels;
@@ -58,15 +55,16 @@ Launch GridSampleLaunch(Constants& constants, const Attributes& attributes) {
   Require(std::has_single_bit(Narrow<uint64_t>(team)), "TEAM must be a power of two");
   const bool backward = constants.Number("BACKWARD", 0, 1);
   Require(!(backward && of.is_nearest), "the NEAREST element has no gradient by the grid");
+  const int64_t blocks = BlocksFor(of.Indexed({batch, of.tiled_plane, team}), kSamplingThreads);
   return {
       backward ? Signature{{of.x, of.grid, of.y}, {of.grid}} : Signature{{of.x, of.grid}, {of.y}},
-      {{"grid_sample", of.Blocks(batch, team), {batch}}},
+      {{"grid_sample", blocks, {batch}}},
       0,
       kSamplingThreads};
 }
 
 Launch GridSampleImageGradientLaunch(Constants& constants, const Attributes& attributes) {
-  constexpr int64_t kSumsAThread = 8;
+  constexpr int64_t kSumsAThread = 8, kChannelsAThread = 8, kMostBytesAPoint = 96;
   const Rounds rounds(attributes);
   const Sampling of(constants, rounds.items);
   const int64_t group = constants.Number("GROUP", 1, of.channels_last ? kLongest : 32);
@@ -82,6 +80,10 @@ Launch GridSampleImageGradientLaunch(Constants& constants, const Attributes& att
   constants.Define("HAS_WORKSPACE", has_workspace);
   constants.Define("ACROSS", across);
   constants.Define("SIDES", sides);
+  const int64_t passes = CeilDiv(of.channels, across);
+  const int64_t turns = CeilDiv(kChannelsAThread, passes);
+  const int64_t points = Lesser(turns * kSamplingThreads / (across * sides), kSamplingThreads);
+  constants.Define("POINTS", points);
 
   const int64_t sums = Product({RoundUp(of.channels, group), Product(of.image), 1 + is_paired});
   const int64_t number_bytes = Greater(of.x.element_bytes, 4);
@@ -89,13 +91,15 @@ Launch GridSampleImageGradientLaunch(Constants& constants, const Attributes& att
   const int64_t bytes = Product({of.Indexed({rounds.size, sums}), sum_bytes});
   Launch launch{{{of.y, of.grid}, {of.x}}, {}, has_workspace ? bytes : 0, kSamplingThreads};
   rounds.ForEach([&](int64_t first, int64_t count) {
-    const auto add = [&](const char* function, int64_t blocks) {
-      launch.stages.push_back({function, blocks, {first, count}});
+    const auto add = [&](const char* function, int64_t blocks, int64_t shared_bytes = 0) {
+      launch.stages.push_back({function, blocks, {first, count}, shared_bytes});
     };
+    const int64_t of_points =
+        Lesser(CeilDiv(of.Indexed({count, of.tiled_plane}), points), kMostBlocks);
     const int64_t of_sums = BlocksFor(CeilDiv(count * sums, kSumsAThread), kSamplingThreads);
     add("clear_sums", of_sums);
-    if (is_deterministic) add("measure_terms", of.Blocks(count, across * sides));
-    add("add_terms", of.Blocks(count, across * sides));
+    if (is_deterministic) add("measure_terms", of_points, points * kMostBytesAPoint);
+    add("add_terms", of_points, points * kMostBytesAPoint);
     if (has_workspace) add("store_sums", of_sums);
   });
   return launch;

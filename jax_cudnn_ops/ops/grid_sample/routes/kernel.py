@@ -78,7 +78,11 @@ def _layouts_of_sums(
     problem: GridSample, options: Options, gpu: Gpu | None
 ) -> Iterator[tuple[int, bool]]:
     """Each GROUP, and whether it is PAIRED. The later ones need less workspace."""
-    group = problem.channels if problem.channels_last else min(problem.channels, _SUMS_A_SECTOR)
+    # Atomics are faster on two neighbouring sectors.
+    sectors = 1 if problem.channels % (2 * _SUMS_A_SECTOR) else 2
+    group = problem.channels
+    if not problem.channels_last:
+        group = min(group, sectors * _SUMS_A_SECTOR)
     is_plain = (
         problem.mode != "nearest" and problem.dtype != "float64" and not options.deterministic
     )
@@ -95,10 +99,12 @@ def _propose(problem: GridSample, options: Options, gpu: Gpu | None) -> Sequence
         return [
             {"TILE": _tile(problem, _THREADS // team), "TEAM": team, "scalars": [problem.batch]}
         ]
+    # The sums of a round then stay in the L2 cache from their clearing to their last reading.
+    tile, cached = _tile(problem, _THREADS), hardware_of(gpu).l2_bytes // 2
     for group, is_paired in _layouts_of_sums(problem, options, gpu):
-        tile = _tile(problem, _THREADS // min(group, _WARP))
         settings: Attributes = {"TILE": tile, "GROUP": group, "PAIRED": int(is_paired)}
-        if rounds := in_rounds(ROUTE.call(problem, options, settings), problem.batch, options):
+        call = ROUTE.call(problem, options, settings)
+        if rounds := in_rounds(call, problem.batch, options, cached):
             return [{**settings, **rounds}]
     return []
 
