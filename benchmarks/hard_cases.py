@@ -1,4 +1,4 @@
-"""Times the cases that are far from an ordinary layer: wide windows, and first calls that stall."""
+"""Times the cases that are far from an ordinary layer: wide windows or values, and slow first calls."""
 
 import argparse
 import contextlib
@@ -23,6 +23,7 @@ from benchmarks.layers.workloads import Workload
 
 Row = tuple[str, str, str, bool]
 _MOST_SECONDS_A_PASS = 10
+_MOST_IN_TF32 = 1.3  # Over cuDNN's time.
 _HOLE = 2**26
 
 
@@ -87,6 +88,26 @@ def _long_filter() -> Iterator[Row]:
     yield "192,000 taps with allow_inexact", figure, "faster", times[1] < times[0]
 
 
+def _every_tile_in_tf32() -> Iterator[Row]:
+    """Every other channel is so small that no scale fits a tile into f16."""
+
+    def step(x: jax.Array, w: jax.Array) -> Any:
+        layer = functools.partial(jco.nn.conv, padding=1, channels_last=True)
+        y, pullback = jax.vjp(layer, x, w)
+        return y, pullback(x)
+
+    for shape in ((512, 32, 32, 64), (2048, 9, 9, 128), (128, 32, 32, 256)):
+        x = _random(shape, "float32") * np.resize(np.float32([1, 1e-15]), shape[-1])
+        w, times = _random((shape[-1], shape[-1], 3, 3), "float32"), []
+        for route in ("auto", "cudnn"):
+            with jco.options(route=route):
+                call = functools.partial(jax.jit(step).lower(x, w).compile(), x, w)
+            times.append(1e6 * seconds_a_call(call, jax.block_until_ready, 5, 0.02))
+        ratio, name = times[0] / times[1], f"every tile in TF32, {shape[-1]} channels"
+        figure = f"{times[0]:.0f} us, {ratio:.2f}x cuDNN's time"
+        yield name, figure, f"{_MOST_IN_TF32}x", ratio <= _MOST_IN_TF32
+
+
 def _first_call(name: str, layer: Callable[..., jax.Array], *arrays: Any) -> Row:
     jax.block_until_ready(arrays)
     start = time.perf_counter()
@@ -135,7 +156,7 @@ def main() -> None:
     if jax.default_backend() != "gpu":
         sys.exit("this benchmark needs an NVIDIA GPU")
     jco.configure(cache_dir=None)
-    cases = (_wide_windows, _long_filter, _first_calls, _fragmented_pool)
+    cases = (_wide_windows, _long_filter, _every_tile_in_tf32, _first_calls, _fragmented_pool)
     rows = [(*row, "met" if met else "MISSED") for case in cases for *row, met in case()]
     print(tabulate(rows, ["case", "measured", "target", ""], "pipe"))
 
