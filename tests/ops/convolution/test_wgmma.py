@@ -53,13 +53,22 @@ def test_the_option_runs_all_three_passes_of_a_transposed_layer():
     assert_close(actual, in_float64_on_cpu(theirs, *arrays), "tf32")
 
 
-@pytest.mark.parametrize("name", ["alphazero", "ddpm"])
-def test_a_wide_f32_chain_is_fused_onto_them(name):
+def rows_of_chain(name):
     block = load_blocks()[name]
     x = jax.ShapeDtypeStruct(block.shape, block.dtype)
     variables = jax.eval_shape(flax_blocks.Chain(block).init, jax.random.key(0), x)
     report = jco.explain(flax_blocks.step_of(block, jco.optimize), variables, x, x)
-    assert [row.route for row in (report if ON_GPU else report.preview)] == ["wgmma"] * 9
+    return report if ON_GPU else report.preview
+
+
+@pytest.mark.parametrize("name", ["alphazero", "ddpm"])
+def test_a_wide_f32_chain_is_fused_onto_them(name):
+    assert [row.route for row in rows_of_chain(name)] == ["wgmma"] * 9
+
+
+def test_in_16_bits_its_norms_keep_their_kernels_and_cudnn_adds_the_bias():
+    rows = rows_of_chain("vae")
+    assert [row.route for row in rows if row.op.startswith("norm")] == ["kernel"] * 4
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -85,13 +85,19 @@ def _estimated_us(problem: Convolution) -> float:
     return ranked[0].us if ranked else math.inf
 
 
+def _passes_us(problem: Convolution) -> float:
+    step = wholly_unfused(problem)
+    return step.traffic / H200.copied_bytes_a_microsecond if step else 0
+
+
 @functools.lru_cache(1024)
 def _relative_time(problem: Convolution) -> float:
     """Over that of cuDNN, or of these kernels with XLA's passes around them."""
-    step, fuses_itself = wholly_unfused(problem), cudnn_epilogue(problem) is not None
-    passes = step.traffic / H200.copied_bytes_a_microsecond if step else 0
-    library = cudnn_us(problem, H200) + passes * bool(problem.prologue or not fuses_itself)
-    unfused = _estimated_us(problem.bare) + passes if step else math.inf
+    # Beside a prologue the epilogue's pass counts too, or 1x1 layers that gain would seem not to.
+    fuses_itself = not problem.prologue and cudnn_epilogue(replace(problem, moments=None))
+    left = replace(problem, epilogue=None) if fuses_itself else problem
+    library = cudnn_us(problem, H200) + _passes_us(left)
+    unfused = _estimated_us(problem.bare) + _passes_us(problem) if problem.is_fused else math.inf
     return _estimated_us(problem) / min(library, unfused)
 
 
