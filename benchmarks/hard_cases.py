@@ -1,4 +1,4 @@
-"""Times the cases that are far from an ordinary layer: wide windows or values, and slow first calls."""
+"""Times the cases that are far from an ordinary layer, and first calls that could stall."""
 
 import argparse
 import contextlib
