@@ -46,10 +46,11 @@ def assert_within_the_contract(kind, tensors):
     is_special = ~np.isfinite(exact)
     np.testing.assert_array_equal(actual[is_special], exact[is_special])
     terms = problem.products // exact.size
-    in_range = absolute < np.finfo("float32").max  # Otherwise a partial sum may overflow.
-    bound = (2.0**-9 + terms * 2.0**-24) * absolute[in_range] + terms * 2.0**-126
+    bound = (2.0**-9 + terms * 2.0**-24) * absolute + terms * 2.0**-126
+    # Otherwise a partial sum of rounded operands may overflow, as it does in TF32.
+    in_range = absolute + bound < np.finfo("float32").max
     assert in_range.any()
-    assert np.all(np.abs(actual[in_range] - exact[in_range]) <= bound)
+    assert np.all(np.abs(actual[in_range] - exact[in_range]) <= bound[in_range])
 
 
 def ordinary(rng):
@@ -159,16 +160,16 @@ def test_exponents_that_span_the_range(kind, seed):
 @pytest.mark.parametrize("scale", [1, 2.0**-30])
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_tiles_that_need_it_run_in_tf32(kind, scale):
-    """f16 rounds a tie to even, and TF32 away from zero. So the result shows which of them ran."""
+    """Beside 65504, f16 has a bit less than TF32 for 2^-15. So the result shows which ran."""
     x, w, y = map(np.zeros_like, ordinary(np.random.default_rng(0)))
-    tied, other = (y, x) if kind == "input_gradient" else (x, y)
-    tied[0, 0, 3, 3] = tied[15, 1, 3, 3] = (1 + 2.0**-11) * scale
-    tied[15, 2, 3, 3] = 2.0**-40 * scale
+    spread, other = (y, x) if kind == "input_gradient" else (x, y)
+    spread[0, 0, 3, 3] = spread[15, 1, 3, 3] = (1 + 2.0**-10) * 2.0**-15 * scale
+    spread[[0, 15], 3, 3, 3], spread[15, 2, 3, 3] = 65504 * scale, 2.0**-16 * scale
     w[0, 0, 1, 0] = w[1, 1, 1, 0] = other[0, 0, 3, 3] = other[15, 1, 3, 3] = 1
     actual, *_ = convolved(kind, [x, w, y])
     places = [(0, 0, 3, 3), (15, 1, 3, 3)]
     places = [(0, 0, 1, 0), (1, 1, 1, 0)] if kind == "kernel_gradient" else places
-    assert [actual[place] / scale for place in places] == [1, 1 + 2.0**-10]
+    assert [actual[place] / scale * 2.0**15 for place in places] == [1, 1 + 2.0**-10]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

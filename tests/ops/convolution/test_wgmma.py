@@ -57,8 +57,9 @@ def rows_of_chain(name):
     block = load_blocks()[name]
     x = jax.ShapeDtypeStruct(block.shape, block.dtype)
     variables = jax.eval_shape(flax_blocks.Chain(block).init, jax.random.key(0), x)
-    report = jco.explain(flax_blocks.step_of(block, jco.optimize), variables, x, x)
-    return report if ON_GPU else report.preview
+    with jco.options(selection="heuristic"):  # Other workers' load would sway a timed choice.
+        report = jco.explain(flax_blocks.step_of(block, jco.optimize), variables, x, x)
+    return report.preview or report
 
 
 @pytest.mark.parametrize("name", ["alphazero", "ddpm"])

@@ -53,8 +53,9 @@ void Multiply(Element, const unsigned (&a)[4], unsigned b0, unsigned b1, float (
   MultiplyInWarp(values, sums);
 }
 
+// Ties go to even, as on Hopper.
 inline uint32 RoundToTf32(uint32 bits) {
-  return (bits & 0x7f800000) == 0x7f800000 ? bits : bits + 0x1000;
+  return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
 }
 
 template <int kBytes>
