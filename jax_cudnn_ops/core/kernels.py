@@ -39,10 +39,12 @@ def window_constants(problem: Windowed) -> Attributes:
     }
 
 
-def in_rounds(call: Call, items: int, options: Options, best_bytes: int = 0) -> Attributes | None:
+def in_rounds(
+    call: Call, items: int, options: Options, best_bytes: int = 2**63
+) -> Attributes | None:
     """The settings for the fewest rounds that fit the workspace. rounds.h has the terms.
 
-    If it is given `best_bytes`, it keeps to those as far as it can.
+    It also keeps to `best_bytes` as far as it can.
     """
 
     def workspace(size: int) -> int:
@@ -52,10 +54,6 @@ def in_rounds(call: Call, items: int, options: Options, best_bytes: int = 0) -> 
     least = -(-items // extension.MOST_ROUNDS)
     if (needed := workspace(least)) > options.workspace_limit:
         return None
-    room = (
-        min(max(best_bytes, needed), options.workspace_limit)
-        if best_bytes
-        else options.workspace_limit
-    )
+    room = min(max(best_bytes, needed), options.workspace_limit)
     size = min(least * (room // needed), items) if needed else items
     return {"scalars": [items, size], "workspace": workspace(size)}

@@ -80,6 +80,7 @@ Launch GridSampleImageGradientLaunch(Constants& constants, const Attributes& att
   constants.Define("HAS_WORKSPACE", has_workspace);
   constants.Define("ACROSS", across);
   constants.Define("SIDES", sides);
+  // A block takes so many points that each thread adds about kChannelsAThread cotangents.
   const int64_t passes = CeilDiv(of.channels, across);
   const int64_t turns = CeilDiv(kChannelsAThread, passes);
   const int64_t points = Lesser(turns * kSamplingThreads / (across * sides), kSamplingThreads);
