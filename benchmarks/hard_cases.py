@@ -39,6 +39,10 @@ def _with_gradients(layer: Callable[..., jax.Array]) -> Callable[..., Any]:
     return step
 
 
+def _microseconds(step: Callable[[], Any]) -> float:
+    return 1e6 * seconds_a_call(step, jax.block_until_ready, 5, 0.02)
+
+
 def _beside_lax(function: Callable[..., Any], *arrays: jax.Array) -> tuple[float, float]:
     """Microseconds without and with install(). Raises if the results differ."""
     times, results = [], []
@@ -46,7 +50,7 @@ def _beside_lax(function: Callable[..., Any], *arrays: jax.Array) -> tuple[float
         with scope():
             step = functools.partial(jax.jit(function).lower(*arrays).compile(), *arrays)
         results.append(np.asarray(jax.tree.leaves(step())[0], "float64"))
-        times.append(1e6 * seconds_a_call(step, jax.block_until_ready, 5, 0.02))
+        times.append(_microseconds(step))
     np.testing.assert_allclose(results[1], results[0], atol=1e-4 * np.abs(results[0]).max())
     return times[0], times[1]
 
@@ -82,7 +86,7 @@ def _long_filter() -> Iterator[Row]:
         with jco.install(), jco.options(allow_inexact=is_allowed):
             step = functools.partial(jax.jit(jnp.convolve).lower(*arrays).compile(), *arrays)
         results.append(np.asarray(step()))
-        times.append(1e6 * seconds_a_call(step, jax.block_until_ready, 5, 0.02))
+        times.append(_microseconds(step))
     np.testing.assert_allclose(results[1], results[0], atol=1e-4 * np.abs(results[0]).max())
     figure = f"{times[1]:.0f} us, and {times[0]:.0f} without"
     yield "192,000 taps with allow_inexact", figure, "faster", times[1] < times[0]
@@ -102,7 +106,7 @@ def _every_tile_in_tf32() -> Iterator[Row]:
         for route in ("auto", "cudnn"):
             with jco.options(route=route):
                 call = functools.partial(jax.jit(step).lower(x, w).compile(), x, w)
-            times.append(1e6 * seconds_a_call(call, jax.block_until_ready, 5, 0.02))
+            times.append(_microseconds(call))
         ratio, name = times[0] / times[1], f"every tile in TF32, {shape[-1]} channels"
         figure = f"{times[0]:.0f} us, {ratio:.2f}x cuDNN's time"
         yield name, figure, f"{_MOST_IN_TF32}x", ratio <= _MOST_IN_TF32

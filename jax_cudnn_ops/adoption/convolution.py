@@ -28,16 +28,6 @@ _FEW_PRODUCTS = 5 * 10**8
 _LEAST_GAIN = 1.1
 
 
-def in_faster_layout(equation: Equation) -> Equation:
-    """Stores a wide layer's channels last, as XLA does with its own.
-
-    Within a model, XLA cancels the transposes between such layers.
-    """
-    if not wgmma.wants_channels_last(equation.problem, current_options()):
-        return equation
-    return replace(equation, problem=replace(equation.problem, channels_last=True))
-
-
 def xla_does_as_well(equation: Equation) -> bool:
     problem = equation.problem
     narrow, wide = problem.group_widths
@@ -109,7 +99,10 @@ def replace_convolution(
     operands: Sequence[Any], result: Any, params: Mapping[str, Any]
 ) -> Replacement:
     lhs, rhs = operands
-    equation = in_faster_layout(read_convolution(lhs, rhs, result, **params))
+    equation = read_convolution(lhs, rhs, result, **params)
+    if wgmma.wants_channels_last(equation.problem, current_options()):
+        # XLA does so with its own, and cancels the transposes between such layers.
+        equation = equation.with_problem(channels_last=True)
     problem = equation.problem
     if problem.uses_tf32 and problem.groups in (problem.channels, problem.features):
         # XLA filters single channels without tensor cores, and so in full precision. That

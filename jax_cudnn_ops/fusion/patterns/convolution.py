@@ -69,7 +69,7 @@ def _forward(node: Node, avals: Sequence[Any], params: dict[str, Any]) -> Equati
     if not is_plain or equation.conversions[1].role != 1 or problem.sharded_beyond_batch:
         return None
     if problem.uses_tf32 and problem.groups == problem.channels:  # It may be extracting patches.
-        return replace(equation, problem=replace(problem, precision="highest"))
+        return equation.with_problem(precision="highest")
     return equation
 
 
@@ -84,8 +84,7 @@ def _read(node: Node, padding: Padding | None) -> Equation | None:
         image = image.update(shape=padding.shape)
         params = params | {"padding": [padding.pads[axis] for axis in spatial]}
     equation = _forward(node, (image, rhs.aval, node.output.aval), params)
-    mode = padding and padding.mode
-    return equation and replace(equation, problem=replace(equation.problem, padding_mode=mode))
+    return equation and equation.with_problem(padding_mode=padding and padding.mode)
 
 
 def _convolution(how: _Replacement, x: jax.Array, w: jax.Array, *operands: jax.Array) -> Any:

@@ -74,6 +74,9 @@ class Equation:
     kept_steps: Sizes
     dtype: str
 
+    def with_problem(self, **changes: Any) -> "Equation":
+        return dataclasses.replace(self, problem=dataclasses.replace(self.problem, **changes))
+
     @property
     def is_gradient(self) -> bool:
         """A guess. Filters are stored as OIHW, OHWI or HWIO, and input gradients swap I and O."""
