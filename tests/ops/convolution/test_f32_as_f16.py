@@ -47,8 +47,8 @@ def assert_within_the_contract(kind, tensors):
     np.testing.assert_array_equal(actual[is_special], exact[is_special])
     terms = problem.products // exact.size
     bound = (2.0**-9 + terms * 2.0**-24) * absolute + terms * 2.0**-126
-    # Otherwise a partial sum of rounded operands may overflow, as it does in TF32.
-    in_range = absolute + bound < np.finfo("float32").max
+    # Otherwise a partial sum may overflow. As in TF32, the operands' rounding counts towards that.
+    in_range = absolute + np.where(np.isinf(actual), bound, 0) < np.finfo("float32").max
     assert in_range.any()
     assert np.all(np.abs(actual[in_range] - exact[in_range]) <= bound[in_range])
 
