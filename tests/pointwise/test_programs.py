@@ -52,38 +52,44 @@ def rounded_straight_through(x):
 rounded_straight_through.defjvps(lambda dx, y, x: dx * jnp.cos(y - x))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("start", range(1, len(ARITIES), 20))
-def test_a_kernel_computes_each_primitive_as_lax_does(start, dtype):
-    names, rng = list(ARITIES)[start : start + 20], np.random.default_rng(0)
-    arrays = [each.reshape(1, 1, -1).astype(dtype) for each in np.meshgrid(*[VALUES] * 3)]
+def assert_a_kernel_computes(names, arrays):
+    dtype, rng = arrays[0].dtype.name, np.random.default_rng(0)
+    arrays = [each.reshape(1, 1, -1) for each in arrays]
     size, port = arrays[0].shape[2:], Port(Extent.FULL, dtype)
     shape = {"image": size, "output": size, "batch": 1}
     bare = layer(rng, 1, 1, 1, (1,), dtypes=[dtype], channels_last=False, **shape)
+    builder = Builder()
+    inputs = [builder.input(), *map(builder.input, [port] * len(arrays))]
+    outputs = [builder.add(name, *inputs[1 : 1 + ARITIES[name]]) for name in names]
+    program = builder.with_inputs(inputs, [inputs[0], *outputs], [port] * len(names))
+    problem = dataclasses.replace(bare, epilogue=program)
+    settings = min(direct.ROUTE.propose(problem, Options(), None), key=lambda s: s["TILE"])
+    choice = Choice("kernel", "", (), {"workspace": 0, **settings})
+    run = jax.jit(functools.partial(choice.run, problem, Options(), Slicing()))
+    with handlers() as runs:
+        before = runs()
+        _, *actual = jax.device_get(run(arrays[0], np.ones((1, 1, 1), dtype), *arrays))
+        assert runs() > before
+    with jax.default_device(jax.devices("cpu")[0]), np.errstate(over="ignore"):
+        _, *exact = evaluate(program, *(jnp.asarray(a, "float64") for a in (arrays[0], *arrays)))
+        for name, got, wanted in zip(names, actual, exact, strict=True):
+            # Near their zeros, sine and cosine have only an absolute accuracy.
+            least = 3e-7 if name in ("sin", "cos") else 1e-37
+            bounds = (1e-5, least) if dtype == "float32" else (1e-12, 1e-300)
+            np.testing.assert_allclose(got, np.asarray(wanted).astype(dtype), *bounds, True, name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("start", range(1, len(ARITIES), 20))
+def test_a_kernel_computes_each_primitive_as_lax_does(start, dtype):
+    names = list(ARITIES)[start : start + 20]
     for some in (names[:7], names[7:14], names[14:]):
-        builder = Builder()
-        inputs = [builder.input(), *map(builder.input, [port] * 3)]
-        outputs = [builder.add(name, *inputs[1 : 1 + ARITIES[name]]) for name in some]
-        program = builder.with_inputs(inputs, [inputs[0], *outputs], [port] * len(some))
-        problem = dataclasses.replace(bare, epilogue=program)
-        settings = min(direct.ROUTE.propose(problem, Options(), None), key=lambda s: s["TILE"])
-        choice = Choice("kernel", "", (), {"workspace": 0, **settings})
-        run = jax.jit(functools.partial(choice.run, problem, Options(), Slicing()))
-        with handlers() as runs:
-            before = runs()
-            _, *actual = jax.device_get(run(arrays[0], np.ones((1, 1, 1), dtype), *arrays))
-            assert runs() > before
-        with jax.default_device(jax.devices("cpu")[0]), np.errstate(over="ignore"):
-            _, *exact = evaluate(
-                program, *(jnp.asarray(a, "float64") for a in (arrays[0], *arrays))
-            )
-            for name, got, wanted in zip(some, actual, exact, strict=True):
-                # Near their zeros, sine and cosine have only an absolute accuracy.
-                least = 3e-7 if name in ("sin", "cos") else 1e-37
-                bounds = (1e-5, least) if dtype == "float32" else (1e-12, 1e-300)
-                np.testing.assert_allclose(
-                    got, np.asarray(wanted).astype(dtype), *bounds, True, name
-                )
+        assert_a_kernel_computes(some, np.array(np.meshgrid(*[VALUES] * 3), dtype))
+
+
+def test_sine_and_cosine_are_right_at_every_exponent():
+    fractions = np.random.default_rng(0).uniform(-2, 2, (64, 1))
+    assert_a_kernel_computes(["sin", "cos"], [np.float32(fractions * 2.0 ** np.arange(-30, 128))])
 
 
 @pytest.mark.parametrize(

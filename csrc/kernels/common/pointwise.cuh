@@ -22,20 +22,23 @@ inline float Expm1(float x) {
 inline double Sin(double x) { return sin(x); }
 inline double Cos(double x) { return cos(x); }
 // |x| / pi, as a whole number and a rest of at most a half. The library reduces a large x in a
-// loop, which every element of an unrolled tile would repeat. This has no branch, and is as
-// accurate up to 1e24.
+// loop, which every element of an unrolled tile would repeat. This has no branch.
 struct HalfTurns {
   float rest;
   uint32 sign;  // Its bit is set if the whole number is odd.
 
   explicit HalfTurns(float value) {
     const double x = fabs(value);
-    constexpr double kHigh = 0.3183098861837907,
-                     kLow = -1.9678676675182486e-17;  // Their sum is 1/pi.
-    constexpr double kRounding =
-        0x1.8p52;  // Adding it leaves the nearest whole number in the low bits.
-    const double turns = fma(x, kHigh / 2, kRounding) - kRounding;
-    const double few = fma(x, kLow, fma(x, kHigh, -2 * turns)), whole = few + kRounding;
+    // Their sum is 1/pi. From 2^78, x times the first is even, and the other two are needed.
+    constexpr double kHigh = 0.31830988618379064, kMiddle = 3.583247455607534e-17,
+                     kLow = -1.0721436282893004e-33;
+    const bool is_huge = fabs(value) >= 0x1p78f;
+    const double high = is_huge ? kMiddle : kHigh, low = is_huge ? kLow : kMiddle;
+    // Adding the first rounds to a whole number, in the low bits. The second rounds what is
+    // positive to an even one.
+    constexpr double kRounding = 0x1.8p52, kToEven = 0x1.8p53;
+    const double even = fma(x, high, kToEven) - kToEven;
+    const double few = fma(x, low, fma(x, high, -even)), whole = few + kRounding;
     rest = few - (whole - kRounding);
     sign = uint32(__double_as_longlong(whole)) << 31;
   }
