@@ -236,10 +236,22 @@ def classic_checkpoint(function: Callable[..., Any], **settings: Any) -> Callabl
     return call
 
 
-def check_for_nan(primitive: Any, name_of: Callable[[dict[str, Any]], str]) -> None:
-    """Has `checkify`'s float checks search a primitive's results, and name it by its parameters."""
+def check_for_nan(
+    primitive: Any,
+    name_of: Callable[[dict[str, Any]], str],
+    steps_of: Callable[[dict[str, Any]], Any] = lambda params: None,
+) -> None:
+    """Has `checkify`'s float checks search a primitive's results, and name it by its parameters.
+
+    Where `steps_of` gives a jaxpr, they run that instead: a fault may not reach the results.
+    """
 
     def rule(*arguments: Any, **params: Any) -> Any:
+        if (steps := steps_of(params)) is not None:
+            count = len(steps.in_avals)
+            (*context, error, enabled), operands = arguments[:-count], arguments[-count:]
+            error, results = checkify.checkify_jaxpr(*context, steps, enabled, error, *operands)
+            return error, results if primitive.multiple_results else results[0]
         named = types.SimpleNamespace(
             name=name_of(params), bind=primitive.bind, multiple_results=primitive.multiple_results
         )

@@ -17,6 +17,7 @@ from jax_cudnn_ops.core.errors import UnsupportedError
 from jax_cudnn_ops.core.operation import operation_of, reference
 from jax_cudnn_ops.core.options import Options
 from jax_cudnn_ops.core.problem import Problem, Slicing
+from jax_cudnn_ops.pointwise.program import Pointwise
 from jax_cudnn_ops.sharding import vmap
 from jax_cudnn_ops.sharding.partition import Partition
 from jax_cudnn_ops.sharding.placement import Placement, placement_of
@@ -194,6 +195,15 @@ def _requests(equation: Any) -> list[lookahead.Request]:
     return requests_for([equation.params["problem"]], equation.params["options"])
 
 
+def _fused_steps(params: dict[str, Any]) -> Any:
+    """The reference's jaxpr, if the problem has a program."""
+    problem = params["problem"]
+    if not any(isinstance(field, Pointwise) for field in vars(problem).values()):
+        return None
+    operands = (jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in problem.operands)
+    return jax.make_jaxpr(functools.partial(reference, problem))(*operands)
+
+
 def new_primitive(
     name: str, batching_rule: Callable[..., Any] = fold_into_batch, multiple_results: bool = False
 ) -> Primitive:
@@ -217,7 +227,7 @@ def new_primitive(
     primitive.def_abstract_eval(abstract_eval)
     batching.primitive_batchers[primitive] = batch
     lookahead.readers[primitive.name] = _requests
-    jax_internals.check_for_nan(primitive, lambda params: params["problem"].op)
+    jax_internals.check_for_nan(primitive, lambda params: params["problem"].op, _fused_steps)
     mlir.register_lowering(primitive, _lower_to_reference)
     mlir.register_lowering(primitive, _lower_for_cuda, platform="cuda")
     return primitive
