@@ -15,6 +15,7 @@ import sys
 
 os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_X64": "1"}
 
+import joblib
 import numpy as np
 
 from jax_cudnn_ops import _extension as extension
@@ -148,6 +149,7 @@ def launch(what, seeds):
         extension.keep_code(
             extension.kernel_key(calls[0].attributes, device.gpu.architecture), RACE
         )
+    extension.set_usable_cores(joblib.cpu_count())
     compile_within(600, calls, device.gpu)
     for call in calls:
         is_sampling = call.attributes["kernel"].startswith("grid_sample")
