@@ -145,7 +145,8 @@ struct Tile {
                         (at_h < Height::result_size) & (at_d < Depth::result_size) &
                         (sample + member.sample < BATCH);
     const Index position = (Index(at_d) * Height::result_size + at_h) * Width::result_size + at_w;
-    return {sample + member.sample, position, exists, 0};
+    // A base beyond the last would else be of the next sample, which SiteOf takes to exist.
+    return {sample + (SAMPLES > 1 ? member.sample : 0), position, exists, 0};
   }
 };
 
