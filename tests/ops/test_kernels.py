@@ -23,10 +23,12 @@ from jax_cudnn_ops.ops.convolution.routes import banded, direct, tensor_core
 from jax_cudnn_ops.ops.pooling.reference import positions_of
 from jax_cudnn_ops.ops.pooling.routes import separable, tiled
 from jax_cudnn_ops.ops.softmax.routes import kernel as softmax_kernel
-from jax_cudnn_ops.pointwise.program import Extent
+from jax_cudnn_ops.pointwise.program import Builder, Extent, Port
 from jax_cudnn_ops.tuning.compiled_code import ensure_compiled
 
 from support import ON_GPU, assert_close, host, load_nvrtc, normal, pick
+from support.convolution_classes import KINDS, layer
+from support.forcing import SOME_GPU
 from support.hand_made_calls import problem_of, sound_calls
 from support.programs import fusing, with_random_programs
 
@@ -255,3 +257,21 @@ def test_attributes_cannot_carry_code():
         extension.kernel_source(tuners_kernel("fill", "float; int oops"))
     with pytest.raises(jco.CudnnError, match="unknown constant"):
         extension.kernel_source(tuners_kernel("fill", "int8") | {"X 1\nint oops;": 1})
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tile_that_its_warps_outnumber_reads_no_operand_of_a_later_sample(kind):
+    rng, sizes = np.random.default_rng(0), {"image": (5, 7), "output": (5, 7), "low": (1, 1)}
+    builder = Builder()
+    value, gate = builder.input(), builder.input(Port(Extent.SAMPLE, "float32"))
+    program = builder.finish(value, [builder.add("mul", value, gate)], [])[0]
+    bare = layer(rng, 1, 16, 16, (3, 3), dtypes=["float32"], kind=kind, batch=1, **sizes)
+    later = "output_prologue" if kind == "kernel_gradient" else "epilogue"
+    problem = dataclasses.replace(bare, **{later: program})
+    tilings = tensor_core.ROUTE.propose(problem, Options(), SOME_GPU)
+    partial = [s for s in tilings if s["SAMPLES"] == 1 and np.prod(s["TILE"]) // s["ROWS"] % 16]
+    assert partial
+    for settings in partial[:3]:  # Such a read would crash.
+        buffers = [np.ones(tensor.shape, tensor.dtype) for tensor in problem.tensors]
+        host.run_kernel(tensor_core.ROUTE.call(problem, Options(), settings).attributes, buffers)
+        assert buffers[-1].max() == (5 * 7 if kind == "kernel_gradient" else 9 * 16)

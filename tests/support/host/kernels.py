@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import mmap
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +20,8 @@ STRIDING |= {"fill", "compare", "check", "poison", "row_norm", "grid_sample"}
 STRIDING |= {"clear_sums", "measure_terms", "add_terms", "store_sums"}
 STRIDING |= {f"interpolation_{n}" for n in range(3)}
 MOST_STRIDING_BLOCKS = 3
-MARGIN = 1024
+MARGIN, GUARD, ALIGNMENT = 1024, 2**24, 16  # Bytes.
+LIBC = ctypes.CDLL(None)
 FEWEST_TO_OPTIMISE = 10_000  # With fewer elements, compiling takes longer than running.
 
 
@@ -55,23 +58,39 @@ def launch(kernels, function, words, blocks, threads, shared_bytes):
     )
 
 
+def guarded(data, at_end):
+    """A copy with NaN around it, at one end of its pages. Touching those beyond them crashes.
+
+    Gives what lies before it, the copy, and what lies after it.
+    """
+    size = -(-(data.size + MARGIN) // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD), "uint8")
+    for guard in memory[:GUARD], memory[-GUARD:]:
+        assert LIBC.mprotect(ctypes.c_void_p(guard.ctypes.data), ctypes.c_size_t(GUARD), 0) == 0
+    usable, start = memory[GUARD:-GUARD], (size - data.size) // ALIGNMENT * ALIGNMENT * at_end
+    usable[:] = 0xFF
+    usable[start : start + data.size] = data
+    return np.split(usable, [start, start + data.size])
+
+
 def run_kernel(attributes, buffers):
-    """`buffers` are the operands and the results. Each gets NaN around it, which must stay."""
-    description = extension.describe_launch(attributes)
+    """`buffers` are the operands and the results. It may touch nothing beyond them."""
+    description, source = extension.describe_launch(attributes), extension.kernel_source(attributes)
     given = [buffer.reshape(-1).view("uint8") for buffer in buffers]
     if description.workspace_bytes:
         given.append(np.full(description.workspace_bytes, 0xFF, "uint8"))
-    padded = {data.ctypes.data: np.pad(data, MARGIN, constant_values=0xFF) for data in given}
-    addresses = [padded[data.ctypes.data].ctypes.data + MARGIN for data in given]
+    at_end = zlib.crc32(source.encode()) % 4 > 0  # Reads before the start are rarer.
+    copies = {data.ctypes.data: guarded(data, at_end) for data in given}
+    addresses = [copies[data.ctypes.data][1].ctypes.data for data in given]
     is_large = sum(buffer.size for buffer in buffers) >= FEWEST_TO_OPTIMISE
-    kernels = compiled(extension.kernel_source(attributes), int(is_large))
+    kernels = compiled(source, int(is_large))
     for stage in description.stages:
         words = [*addresses, *stage.scalars]
         launch(
             kernels, stage.function, words, stage.blocks, description.threads, stage.shared_bytes
         )
     for data in given:
-        before, inside, after = np.split(padded[data.ctypes.data], [MARGIN, -MARGIN])
-        assert before.min() == after.min() == 0xFF, "it wrote outside a buffer"
+        before, inside, after = copies[data.ctypes.data]
+        assert np.concatenate([before, after]).min() == 0xFF, "it wrote outside a buffer"
         if not np.array_equal(data, inside):  # An operand may be read-only.
             data[:] = inside
