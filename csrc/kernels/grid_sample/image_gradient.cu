@@ -95,30 +95,43 @@ KERNEL add_terms(PARAMETERS) {
 #endif
 
 #if HAS_WORKSPACE
-// Of the `i`th element, in the order of the sums.
-inline Number Total(const Sum* sums, Index i) {
-  if (!PAIRED) return sums[i];
-  constexpr Index kRow = Index(Pick(2, IMAGE)) * GROUP;
-  const bool has_row_above = i / kRow % Pick(1, IMAGE) > 0;
-  return Number(sums[2 * i]) + (has_row_above ? Number(sums[2 * (i - kRow) + 1]) : 0);
+// A thread takes kRun channels of kRows rows, so that few pairs are read twice.
+constexpr int kRun = CHANNELS_LAST ? 1 : GROUP, kRows = PAIRED ? 4 : 1;
+constexpr int kSumsARun = kRun * (1 + PAIRED);
+
+inline void LoadRun(const Sum* from, bool exists, Number* to) {
+#if DETERMINISTIC
+  UNROLLED for (int n = 0; n < kSumsARun; ++n)
+    to[n] = exists ? Number(from[n]) : 0;
+#else
+  LoadNumbers<kSumsARun>(from, exists, to);
+#endif
 }
 
 KERNEL store_sums(PARAMETERS) {
+  constexpr Index kHeight = Pick(1, IMAGE), kStrips = CeilDiv(kHeight, kRows);
+  constexpr Index kColumns = Index(Pick(2, IMAGE)) * GROUP / kRun;
   Element* const results = gradient + first * CHANNELS * kImagePlane;
-  if (CHANNELS_LAST) {
-    return ForEach(Index(count) * CHANNELS * kImagePlane,
-                   [&](Index i) { results[i] = Total(SUMS, i); });
-  }
-  ForEach(Index(count) * kGroups * kImagePlane, [&](Index i) {
-    Index sample = i;
-    const Index position = Take(sample, kImagePlane), channel = Take(sample, kGroups) * GROUP;
-    constexpr int kRun = CHANNELS_LAST ? 1 : GROUP;
-    Number values[kRun];
-    UNROLLED for (int n = 0; n < kRun; ++n)
-      values[n] = Total(SUMS, i * GROUP + n);
-    UNROLLED for (int n = 0; n < kRun; ++n) {
-      if (channel + n < CHANNELS)
-        results[Offset(kImagePlane, sample, position, channel + n)] = values[n];
+  ForEach(Index(count) * kGroups * Pick(0, IMAGE) * kStrips * kColumns, [&](Index plane) {
+    const Index column = Take(plane, kColumns), top = Take(plane, kStrips) * kRows;
+    const auto run_at = [&](int row) { return (plane * kHeight + top + row) * kColumns + column; };
+    Number sums[PAIRED + kRows][kSumsARun];
+    UNROLLED for (int row = -PAIRED; row < kRows; ++row) {
+      const bool exists = top + row >= 0 && top + row < kHeight;
+      LoadRun(SUMS + (exists ? run_at(row) : 0) * kSumsARun, exists, sums[PAIRED + row]);
+    }
+    UNROLLED for (int row = 0; row < kRows; ++row) {
+      if (top + row >= kHeight) break;
+      Index sample = run_at(row);
+      const Index position = Take(sample, kImagePlane), channel = Take(sample, kGroups) * GROUP;
+      UNROLLED for (int n = 0; n < kRun; ++n) {
+        const Number total = PAIRED ? sums[row + 1][2 * n] + sums[row][2 * n + 1] : sums[row][n];
+        if (CHANNELS_LAST) {
+          results[run_at(row)] = total;
+        } else if (channel + n < CHANNELS) {
+          results[Offset(kImagePlane, sample, position, channel + n)] = total;
+        }
+      }
     }
   });
 }
