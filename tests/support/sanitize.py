@@ -80,8 +80,8 @@ class Device:
         status = getattr(self._driver, function)(*arguments)
         assert status == 0, f"{function} returned {status}"
 
-    def launch(self, call, second=FINITE):
-        """`second` fills the second buffer, which may be a grid."""
+    def launch(self, call, second=FINITE, spoiled=None):
+        """`second` fills the second buffer, which may be a grid. A third of `spoiled` is NaN."""
         sizes = [*call.attributes["slice_bytes"], call.attributes.get("workspace") or 1]
         buffers = [ctypes.c_uint64() for _ in sizes]
         for place, (buffer, size) in enumerate(zip(buffers, map(ctypes.c_size_t, sizes))):
@@ -90,6 +90,10 @@ class Device:
             value = second if place == 1 else value
             self._call("cuMemAlloc_v2", ctypes.byref(buffer), size)
             self._call("cuMemsetD8_v2", buffer, value, size)
+            if place == spoiled:
+                third = size.value // 12 * 4  # Whole elements.
+                middle = ctypes.c_uint64(buffer.value + third)
+                self._call("cuMemsetD8_v2", middle, NAN, ctypes.c_size_t(third))
         self._call("cuCtxSynchronize")
         *addresses, workspace = (buffer.value for buffer in buffers)
         extension.plan(0, *call).time(addresses, workspace, 1, 1)
@@ -155,6 +159,9 @@ def launch(what, seeds):
         is_sampling = call.attributes["kernel"].startswith("grid_sample")
         for value in (FINITE, HUGE, HUGE | 0x80, NAN) if is_sampling else (FINITE,):
             device.launch(call, value)
+        if call.attributes["kernel"].startswith("wgmma"):  # A tile with a NaN runs in TF32.
+            device.launch(call, spoiled=0)
+            device.launch(call, spoiled=1)
     counts = collections.Counter(call.attributes["kernel"] for call in calls)
     print(f"{len(calls)} launches:", ", ".join(f"{n} {name}" for name, n in counts.most_common()))
 
