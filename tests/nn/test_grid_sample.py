@@ -14,7 +14,7 @@ from jax.test_util import check_grads
 import jax_cudnn_ops as jco
 from jax_cudnn_ops import nn
 
-from support import assert_close, crossed, normal, run, with_gradients
+from support import assert_close, crossed, cuda_text, normal, run, with_gradients
 from support.cases import by_torch, to_last
 
 RNG = np.random.default_rng(0)
@@ -87,8 +87,7 @@ def test_the_images_gradient_in_any_workspace(shape, limit):
 
 def test_a_large_batchs_sums_are_taken_in_rounds_that_fit_the_l2_cache():
     x, grid = (jax.ShapeDtypeStruct(s, "float32") for s in ((9, 3, 448, 1024), (9, 448, 1024, 2)))
-    step = jax.jit(jax.grad(lambda x, grid: nn.grid_sample(x, grid).sum()))
-    text = step.trace(x, grid).lower(lowering_platforms=("cuda",)).as_text()
+    text = cuda_text(jax.grad(lambda x, grid: nn.grid_sample(x, grid).sum()), x, grid)
     assert 10 * 2**20 < max(map(int, re.findall(r"workspace = (\d+)", text))) <= 30 * 2**20
 
 
