@@ -287,18 +287,20 @@ class Graph:
         *inputs: Value,
         is_cuda_only: bool = False,
         extras: int = 0,
+        passed: Value = None,
     ) -> bool:
         """Makes `function(*static, *inputs)` give a node's result, if it has the same type.
 
         One that `is_cuda_only` must be linear in each input. With `extras` it has so many more
-        results, which are small, and which the node then has too.
+        results, which are small, and which the node then has too. A last one is like `passed`.
         """
-        wanted = node.output.aval
+        wanted, last = node.output.aval, [passed.aval] if passed is not None else []
         shardings = wanted.sharding
-        if extras:
-            shardings = shardings, *[shardings.update(spec=jax.P())] * extras
+        if extras or last:
+            small = [shardings.update(spec=jax.P())] * extras
+            shardings = shardings, *small, *(aval.sharding for aval in last)
         equation = _traced(_jitted(function, tuple(static), shardings), inputs, node)
-        if equation.outvars[0].aval != wanted:
+        if equation.outvars[0].aval != wanted or last not in ([], [equation.outvars[-1].aval]):
             return False
         equation = equation.replace(
             outvars=[node.output, *(Var(v.aval) for v in equation.outvars[1:])]
@@ -344,6 +346,13 @@ class Graph:
         self.rewrite(node, equation)
         self._link(node)
         self.last_origin = equation.source_info.traceback
+
+    def redirect(self, node: Node, old: Value, new: Value) -> None:
+        """Has a node read one value in place of another."""
+        inputs = [new if value is old else value for value in node.inputs]
+        self._unlink(node)
+        self.rewrite(node, node.equation.replace(invars=inputs))
+        self._link(node)
 
     def rewrite(self, node: Node, equation: Any) -> None:
         """Puts an equation with the same results in a node's place."""

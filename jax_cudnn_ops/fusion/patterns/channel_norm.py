@@ -7,7 +7,7 @@ collectives.
 import functools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,12 +21,14 @@ from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
 from jax_cudnn_ops.fusion.patterns import convolution, moments
 from jax_cudnn_ops.fusion.patterns.chains import Link, epilogue_of_norm
+from jax_cudnn_ops.fusion.patterns.skips import Activated
 from jax_cudnn_ops.fusion.patterns.sums import Sum
 from jax_cudnn_ops.fusion.patterns.views import Broadcast, Span, broadcast_from, collapsed, spans_of
 from jax_cudnn_ops.ops.norm import FEWEST_SUMMED, rules
 from jax_cudnn_ops.ops.norm.problem import ChannelNorm
 from jax_cudnn_ops.pointwise.activations import words
-from jax_cudnn_ops.pointwise.program import Extent
+from jax_cudnn_ops.pointwise.derivative import all_moving, what_to_save
+from jax_cudnn_ops.pointwise.program import Extent, between
 
 
 class Match(NamedTuple):
@@ -215,6 +217,16 @@ def _is_left_to_convolutions(graph: Graph, x: Value, last: Node) -> bool:
     return layer is not None and all(s.port.extent != Extent.FULL for s in layer.epilogue.spreads)
 
 
+def _activated(problem: ChannelNorm, *static: Hashable) -> Activated | None:
+    if not (program := problem.epilogue):
+        return None
+    saved = what_to_save(program, all_moving(program), problem.result_dtype)
+    if not saved.is_result:
+        return None
+    before = replace(problem, epilogue=between(program, 0, saved.value) if saved.value else None)
+    return Activated(between(program, saved.value, program.outputs[0]), _norm, (before, *static))
+
+
 def fuse(graph: Graph, found: Match) -> Fusion:
     x, last = found.sums[0].x, found.links[-1].node
     first = min(found.sums[0].node, last, key=lambda node: node.position)
@@ -237,4 +249,6 @@ def fuse(graph: Graph, found: Match) -> Fusion:
     steps = tuple((link.operation, link.broadcast) for link in links)
     inputs = x, wide, *(link.operand for link in links), *ending.operands
     is_done = graph.replace(ending.last, _norm, (problem, steps, result.shape), *inputs)
+    if is_done:
+        ending.last.mark = _activated(problem, steps, result.shape)
     return report(None if is_done else OTHER_TYPE)

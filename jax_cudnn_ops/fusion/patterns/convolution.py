@@ -1,5 +1,6 @@
 """A convolution with its padding, the elementwise work on either side, and a norm's moments."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns import layouts, moments, regions
+from jax_cudnn_ops.fusion.patterns import layouts, moments, regions, skips
 from jax_cudnn_ops.fusion.patterns.moments import Wanted
 from jax_cudnn_ops.fusion.patterns.padding import Padding, padding_of
 from jax_cudnn_ops.fusion.patterns.regions import Domain, Region, Spread
@@ -23,9 +24,10 @@ from jax_cudnn_ops.fusion.patterns.views import Span, is_float, origin
 from jax_cudnn_ops.ops.convolution import fusing
 from jax_cudnn_ops.ops.convolution.equation import Equation, read_convolution
 from jax_cudnn_ops.ops.convolution.fused_rules import convolve
+from jax_cudnn_ops.ops.convolution.skip import convolve_with_skip
 from jax_cudnn_ops.pointwise.activations import words
-from jax_cudnn_ops.pointwise.derivative import all_moving, what_to_save
-from jax_cudnn_ops.pointwise.program import Extent
+from jax_cudnn_ops.pointwise.derivative import all_moving, last_affine, what_to_save
+from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 _NOT_FORWARD = "it is a transposed layer, has batch groups, or is sharded beyond the batch"
 _CONVOLUTION = "conv_general_dilated"
@@ -42,6 +44,8 @@ class _Replacement(NamedTuple):
     # Of a sub-pixel convolution, and the filter's axes as it is given.
     phases: int
     rhs_spec: Sizes
+    # With a skip connection, the activation that made the source. Its argument is a last operand.
+    skip: Pointwise | None = None
 
 
 class Layer(NamedTuple):
@@ -112,8 +116,15 @@ def _convolution(how: _Replacement, x: jax.Array, w: jax.Array, *operands: jax.A
     extras: list[jax.Array] = []
 
     def run(*pair: jax.Array) -> jax.Array:
-        given = map(as_operand, range(len(operands)), operands)
-        y, *extras[:] = convolve(problem, current_options(), *pair, *given)
+        arrays = *pair, *map(as_operand, range(len(how.spreads)), operands)
+        if not how.skip:
+            y, *extras[:] = convolve(problem, current_options(), *arrays)
+            return y
+        argument = image.into_role(as_lhs(operands[-1]), problem.groups)
+        y, *rest, passed = convolve_with_skip(
+            problem, current_options(), how.skip, *arrays, argument
+        )
+        extras[:] = *rest, image.out_of_role(passed, problem.groups, ()).reshape(x.shape)
         return y
 
     w = by_phase(w, how.rhs_spec, how.phases) if how.phases > 1 else w
@@ -121,10 +132,19 @@ def _convolution(how: _Replacement, x: jax.Array, w: jax.Array, *operands: jax.A
     return (y, *extras) if extras else y
 
 
-def _epilogue(graph: Graph, start: Node, shape: Sizes, convolution: Node) -> Region:
+def _is_affine(region: Region) -> bool:
+    program = region.program
+    return not program or last_affine(program, all_moving(program)) == program.outputs[0]
+
+
+def _epilogue(
+    graph: Graph, start: Node, shape: Sizes, convolution: Node, is_affine: bool = False
+) -> Region:
     dtype = convolution.output.aval.dtype
 
     def suits(region: Region) -> bool:
+        if is_affine and not _is_affine(region):
+            return False
         if graph.scope.is_under_policy and region.program:
             # Remat would keep both the result and the value that is stored for the derivative.
             saved = what_to_save(region.program, all_moving(region.program), dtype.name)
@@ -178,11 +198,13 @@ def _with_programs(layer: Layer, is_ordinary: bool) -> Layer:
     return layer._replace(equation=replace(layer.equation, problem=problem), may_gain=may_gain)
 
 
-def recognise(graph: Graph, node: Node) -> Layer | None:
+def recognise(graph: Graph, node: Node, is_affine: bool = False) -> Layer | None:
+    """With `is_affine`, its epilogue ends before any activation."""
     values = (*node.inputs, node.output)
     if not all(map(is_float, values)) or len({v.aval.dtype for v in values}) > 1:
         return None
-    epilogue, alone = _epilogue(graph, node, node.output.aval.shape, node), _read(node, None)
+    epilogue = _epilogue(graph, node, node.output.aval.shape, node, is_affine)
+    alone = _read(node, None)
     if not (layer := _as_subpixel(graph, node, epilogue)):
         padding = padding_of(graph, node.inputs[0])
         if not (equation := padding and _read(node, padding)):
@@ -246,6 +268,27 @@ def source_of_moments(graph: Graph, x: Value) -> Layer | None:
     return layer if layer and layer.moments and layer.epilogue.last is start else None
 
 
+def _leaving_activation(graph: Graph, layer: Layer) -> Layer:
+    """The layer without its activation, if that is better off as the next one's prologue."""
+    problem = layer.equation and layer.equation.problem
+    if not (problem and fusing.prefers_prologues(problem, current_options())):
+        return layer
+    if _is_affine(layer.epilogue) or layer.phases > 1:
+        return layer
+    following = _neighbour(graph, layer.epilogue.last, is_downstream=True)
+    if not (following and following.equation and following.prologue.program):
+        return layer
+    is_light = all(spread.port.extent != Extent.FULL for spread in following.prologue.spreads)
+    is_own = origin(graph, following.prologue.source) is layer.node.output
+    if (
+        is_light
+        and is_own
+        and fusing.prefers_prologues(following.equation.problem, current_options())
+    ):
+        return recognise(graph, layer.node, is_affine=True) or layer
+    return layer
+
+
 def _words(graph: Graph, layer: Layer) -> list[str | None]:
     before: list[str] = words(layer.prologue.program)
     if before and moments.is_taken_of(graph, origin(graph, layer.prologue.source)):
@@ -271,16 +314,23 @@ def _replace(graph: Graph, layer: Layer) -> bool:
         layer.phases,
         node.params["dimension_numbers"].rhs_spec,
     )
-    inputs = (
-        layer.prologue.source,
-        node.inputs[1],
-        *layer.prologue.operands,
-        *layer.epilogue.operands,
-    )
-    if not graph.replace(last, _convolution, [how], *inputs, extras=2 * bool(layer.moments)):
+    source = layer.prologue.source
+    others = node.inputs[1], *layer.prologue.operands, *layer.epilogue.operands
+    replaced = functools.partial(graph.replace, last, _convolution, extras=2 * bool(layer.moments))
+    is_whole = not padding or layer.image.aval.size == math.prod(padding.shape)
+    members = graph.freed_by([last], [source, *others])
+    skip = skips.skip_from(graph, source, members, last) if is_whole else None
+    if skip:
+        activation, argument = skips.activation_of(graph, skip, last)
+        inputs = skip.start, *others, argument
+        if not replaced([how._replace(skip=activation)], *inputs, passed=skip.start):
+            skip = None
+    if not (skip or replaced([how], source, *others)):
         return False
+    for user in skip.users if skip else ():
+        graph.redirect(user, skip.start, last.equation.outvars[-1])
     if layer.moments:
-        moments.supply(graph, layer.moments, *last.equation.outvars[1:])
+        moments.supply(graph, layer.moments, *last.equation.outvars[1:3])
     return True
 
 
@@ -301,6 +351,7 @@ def fuse(graph: Graph) -> Iterator[Fusion]:
     for node in graph.named(_CONVOLUTION):
         if not (layer := recognise(graph, node)):
             continue
+        layer = _leaving_activation(graph, layer)
         x, found = node.inputs[0], _words(graph, layer)
         misses = [fusion(words, node, x, reason) for words, reason in _misses(graph, layer)]
         if layer.may_gain:

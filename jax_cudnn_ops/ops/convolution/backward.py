@@ -1,7 +1,7 @@
 """The backward pass of a fused layer.
 
 The derivative of its epilogue and moments becomes a prologue of both gradients. The derivative of
-its prologue becomes the input gradient's epilogue.
+its prologue becomes the input gradient's epilogue, which also adds a skip connection's cotangent.
 """
 
 import math
@@ -31,6 +31,8 @@ class Layer(NamedTuple):
     options: Options
     moving: Moving
     convolve: Callable[..., Arrays]  # Binds a fused problem.
+    # If the source is a last result too: the activation that made it, which may have no steps.
+    skip: Pointwise | None = None
 
     @property
     def moving_before(self) -> Moving:
@@ -81,6 +83,7 @@ class _Derivative:
         self.builder, self._dtype = Builder(), dtype
         self.first = self.builder.input()
         self._arrays: dict[int, jax.Array] = {}
+        self._gradients: list[tuple[int, Port]] = []
 
     def given(self, extent: Extent, array: Any) -> int:
         value = self.builder.input(None if array is None else Port(extent, array.dtype.name))
@@ -141,7 +144,28 @@ def _upstream(
     return derivative, derivative.finish(derivative.scaled(dz, factor))
 
 
-def _downstream(layer: Layer, kept: Kept, factor: float) -> tuple[_Derivative, _Bound]:
+def _with_skip(layer: Layer, derivative: _Derivative, dx: int, source: int, skipped: Any) -> int:
+    """Adds the skip connection's cotangent, and goes back through the source's activation."""
+    if layer.skip is None:
+        return dx
+    if skipped is not None:
+        dx = derivative.builder.add("add", dx, derivative.given(Extent.FULL, skipped))
+    return derivative.builder.inline(pullback(layer.skip, ()), [dx, source])[0]
+
+
+def _in_own_pass(layer: Layer, kept: Kept, dx: jax.Array, skipped: Any) -> jax.Array:
+    """The same, by XLA."""
+    derivative = _Derivative(layer.problem.dtype)
+    source = derivative.given(Extent.FULL, kept.source)
+    program, operands = derivative.finish(
+        _with_skip(layer, derivative, derivative.first, source, skipped)
+    )
+    return apply(program, dx, *operands)[0].astype(dx.dtype) if program else dx
+
+
+def _downstream(
+    layer: Layer, kept: Kept, factor: float, skipped: Any = None
+) -> tuple[_Derivative, _Bound]:
     """The program that takes the prologue's cotangent, times `factor`, to the source's."""
     derivative = _Derivative(layer.problem.dtype)
     # A product, so that no gradient is taken for the cotangent itself, which is never stored.
@@ -151,7 +175,7 @@ def _downstream(layer: Layer, kept: Kept, factor: float) -> tuple[_Derivative, _
     inputs = first, derivative.given(Extent.FULL, kept.source)
     prologue = layer.problem.prologue or Pointwise()
     dx = derivative.through(prologue, layer.moving_before, 0, inputs, kept.before)
-    return derivative, derivative.finish(dx)
+    return derivative, derivative.finish(_with_skip(layer, derivative, dx, inputs[1], skipped))
 
 
 class _Pass(NamedTuple):
@@ -176,21 +200,22 @@ def _filter_gradient(layer: Layer, kept: Kept, dy: Any, upstream: _Bound) -> _Pa
     return _Pass(problem, [image, output, *first.operands, *second.operands])
 
 
-def backward(
-    layer: Layer, kept: Kept, cotangents: Sequence[Any], may_fuse: bool
-) -> list[jax.Array]:
-    """The gradients of the moving operands. A cotangent that is zero is None."""
+def backward(layer: Layer, kept: Kept, cotangents: Sequence[Any], may_fuse: bool) -> list[Any]:
+    """The gradients of the moving operands. A cotangent or a gradient that is zero is None."""
     problem, options = layer.problem, layer.options
-    like = next(each for each in cotangents if each is not None)
+    *cotangents, skipped = cotangents if layer.skip else (*cotangents, None)
+    like = next((each for each in cotangents if each is not None), None)
+    if like is None:
+        return [_in_own_pass(layer, kept, skipped, None), *[None] * (sum(layer.moving) - 1)]
     given = cotangents if any(each is not None for each in cotangents[1:]) else cotangents[:1]
     dy, *of_moments = (
         filled(t, 0, like) if c is None else c for c, t in zip(given, problem.results)
     )
     factor = _OFF_THE_GRID if may_fuse and of_moments and problem.dtype in HALVES else 1
     after, upstream = _upstream(layer, kept, of_moments, factor)
-    before, downstream = (
-        _downstream(layer, kept, factor) if layer.moves_source else (None, _Bound(None))
-    )
+    before, downstream = None, _Bound(None)
+    if layer.moves_source:
+        before, downstream = _downstream(layer._replace(skip=None), kept, factor)
 
     def is_fused(each: _Pass) -> bool:
         return may_fuse and fusing.own_kernel_competes(each.problem, options)
@@ -218,7 +243,13 @@ def backward(
     first: list[jax.Array] = []
     of_prologue: list[jax.Array] = []
     if before:
+        adding, whole = (
+            _downstream(layer, kept, factor, skipped) if layer.skip else (before, downstream)
+        )
+        adds = is_fused(_source_gradient(layer, kept, dz, upstream, whole))
+        before, downstream = (adding, whole) if adds else (before, downstream)
         dx, *more = run(_source_gradient(layer, kept, dz, upstream, downstream))
+        dx = dx if adds else _in_own_pass(layer, kept, dx, skipped)
         first, of_prologue = [dx] * layer.moving[0], before.gradients(None, more)
     if layer.moves_filter:
         dw, *sums = run(_filter_gradient(layer, kept, dz, upstream))

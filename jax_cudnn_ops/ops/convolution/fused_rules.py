@@ -37,11 +37,18 @@ def _exists(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero)
 
 
-def _jvp(primals: Any, tangents: Any, problem: Convolution, options: Options) -> Any:
+def with_tangents(
+    primals: Any,
+    tangents: Any,
+    problem: Convolution,
+    options: Options,
+    skip: Pointwise | None = None,
+) -> Any:
+    """The JVP rule. skip.py explains `skip`."""
     epilogue = problem.epilogue or Pointwise()
     if problem.kind == "kernel_gradient" or epilogue.extras:  # Second order.
         return jvp_of(functools.partial(rules.unfused, problem, options), primals, tangents)
-    layer = Layer(problem, options, tuple(map(_exists, tangents)), convolve)
+    layer = Layer(problem, options, tuple(map(_exists, tangents)), convolve, skip)
     source, w, before, after = problem.split(primals)
     saved = what_to_save(epilogue, layer.moving_after, problem.result_dtype)
     if saved.is_needed and not saved.is_result:
@@ -52,7 +59,7 @@ def _jvp(primals: Any, tangents: Any, problem: Convolution, options: Options) ->
         value, (y, *moments) = None, convolve(problem, options, *primals)
     read = pullback(epilogue, layer.moving_after, saved.value).read
     kept = Kept(
-        source if problem.prologue or layer.moves_filter else None,
+        source if problem.prologue or layer.moves_filter or (skip and skip.steps) else None,
         w if layer.moves_source else None,
         tuple(before),
         tuple(each if 2 + n in read else None for n, each in enumerate(after)),
@@ -60,7 +67,7 @@ def _jvp(primals: Any, tangents: Any, problem: Convolution, options: Options) ->
         y if moments or saved.is_result else None,
         moments[0] if moments else None,
     )
-    results = [y, *moments]
+    results = [y, *moments, *[source] * bool(skip)]
     return results, linear_in_tangents(backward, layer, kept, [*filter(_exists, tangents)], results)
 
 
@@ -118,6 +125,6 @@ def _taylor_series(primals: Any, series: Any, problem: Convolution, options: Opt
 
 
 fused_p = new_primitive("conv_fused", _batch, multiple_results=True)
-ad.primitive_jvps[fused_p] = _jvp
+ad.primitive_jvps[fused_p] = with_tangents
 ad.primitive_transposes[fused_p] = _transpose
 jet.jet_rules[fused_p] = cast(Any, _taylor_series)

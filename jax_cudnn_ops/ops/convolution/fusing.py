@@ -18,6 +18,11 @@ def own_kernel_competes(problem: Convolution, options: Options) -> bool:
     return any(competes(seen, options) for competes in competing)
 
 
+def prefers_prologues(problem: Convolution, options: Options) -> bool:
+    """Whether it is a wide f32 layer. That converts all it reads, so a prologue adds little."""
+    return problem.uses_tf32 and wgmma.outdoes_mma(problem, options)
+
+
 def _xla_fuses(problem: Convolution) -> bool:
     found = None if problem.prologue or problem.padding_mode else cudnn_epilogue(problem)
     return found is not None and not found["residual"] and found.get("activation") in (None, "relu")

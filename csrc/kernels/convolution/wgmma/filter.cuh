@@ -12,18 +12,31 @@ KERNEL wgmma_pack(GATHER_PARAMETERS char* workspace) {
   // A thread's two rows of a product lie eight apart, and become neighbouring channels.
   const int row = own / 16 * 16 + own % 2 * 8 + own % 16 / 2;
 
-  const auto for_vectors = [&](auto use) {
-#pragma unroll 4
-    for (int i = threadIdx.x / 8; i < kTaps * kVectors; i += kThreadsPerBlock / 8) {
-      const int tap = i / kVectors, first = i % kVectors * 8;
-      const bool exists = first < Sources::kChannels && result_channel < Results::kChannels;
-      float values[8];
-      UNROLLED for (int e = 0; e < 8; ++e) {
-        const int index = BACKWARD ? FilterIndex(first + e, result_channel, tap)
-                                   : FilterIndex(result_channel, first + e, tap);
-        values[e] = exists ? Number(weights[index]) : 0;
-      }
-      use(tap, first, values);
+  // A thread's loads are in flight together. If that is all of them, they serve both passes.
+  constexpr int kStep = kThreadsPerBlock / 8, kAll = kTaps * kVectors;
+  constexpr int kInFlight = Lesser(CeilDiv(kAll, kStep), 5);
+  float loaded[kInFlight][8];
+  const auto for_vectors = [&](bool is_again, auto use) {
+#pragma unroll 1
+    for (int start = 0; start < kAll; start += kInFlight * kStep) {
+      const auto for_loaded = [&](auto visit) {
+        UNROLLED for (int n = 0; n < kInFlight; ++n) {
+          const int i = start + n * kStep + threadIdx.x / 8;
+          visit(i < kAll, i / kVectors, i % kVectors * 8, loaded[n]);
+        }
+      };
+      for_loaded([&](bool is_own, int tap, int first, float* values) {
+        const bool exists =
+            is_own & (first < Sources::kChannels) & (result_channel < Results::kChannels);
+        UNROLLED for (int e = 0; e < 8 * (!is_again || kAll > kInFlight * kStep); ++e) {
+          const int index = BACKWARD ? FilterIndex(first + e, result_channel, tap)
+                                     : FilterIndex(result_channel, first + e, tap);
+          values[e] = exists ? Number(weights[index]) : 0;
+        }
+      });
+      for_loaded([&](bool is_own, int tap, int first, const float* values) {
+        if (is_own) use(tap, first, values);
+      });
     }
   };
   const auto write = [&](int tap, int first, const float* values, auto convert) {
@@ -37,11 +50,11 @@ KERNEL wgmma_pack(GATHER_PARAMETERS char* workspace) {
   Range range, unused;
   if constexpr (kIsF32) {
     if (blockIdx.x >= kRows / 8) {
-      return for_vectors([&](int tap, int first, const float* values) {
+      return for_vectors(false, [&](int tap, int first, const float* values) {
         write(tap, first, values, ToTf32()), write(tap, first + 4, values + 4, ToTf32());
       });
     }
-    for_vectors([&](int, int, const float* values) {
+    for_vectors(false, [&](int, int, const float* values) {
       UNROLLED for (int e = 0; e < 8; ++e)
         range.Add(values[e]);
     });
@@ -57,6 +70,7 @@ KERNEL wgmma_pack(GATHER_PARAMETERS char* workspace) {
     if (threadIdx.x < 8) reinterpret_cast<Range*>(workspace + kRangesStart)[result_channel] = range;
   }
   const ToHalves<8> to_halves{unused, PowerOfTwo(range.Exponent(0))};
-  for_vectors(
-      [&](int tap, int first, const float* values) { write(tap, first, values, to_halves); });
+  for_vectors(kIsF32, [&](int tap, int first, const float* values) {
+    write(tap, first, values, to_halves);
+  });
 }

@@ -22,6 +22,8 @@ from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 # A prologue with operands waits for their loads, so our own kernel may be faster without it.
 _RIVALS = 1
+_SHARE = 0.5
+_COSTLY = {"sin", "cos", "pow"}
 
 
 def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False) -> int:
@@ -31,7 +33,10 @@ def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False)
     ports = (p for p in program.operands + program.extras if p.extent == Extent.FULL)
     moved = sum(tensor._replace(dtype=port.dtype).nbytes for port in ports)
     moved += tensor.nbytes * (1 + (program.outputs[0] != 0))
-    return moved // 2 if is_shared and program.is_derivative and program.outputs[0] != 0 else moved
+    is_made = program.outputs[0] != 0
+    if not _COSTLY.isdisjoint(step.primitive for step in program.flattened.steps):
+        moved += tensor.nbytes * (4 if program.sums else 1)
+    return int(moved * _SHARE) if is_shared and program.is_derivative and is_made else moved
 
 
 def _rivals(prologue: Pointwise | None) -> int:

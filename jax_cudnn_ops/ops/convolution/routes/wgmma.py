@@ -14,7 +14,7 @@ from jax_cudnn_ops.core.route import Route, first_reason
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
 from jax_cudnn_ops.ops.convolution.problem import NARROW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.rewrites.decomposition import wholly_unfused
+from jax_cudnn_ops.ops.convolution.rewrites.decomposition import activated_first, unfused
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     is_large_layer,
     kernel_call,
@@ -86,8 +86,10 @@ def _estimated_us(problem: Convolution) -> float:
 
 
 def _passes_us(problem: Convolution) -> float:
-    step = wholly_unfused(problem)
-    return step.traffic / H200.copied_bytes_a_microsecond if step else 0
+    steps = filter(None, (activated_first(problem), unfused(problem)))
+    return sum(
+        s.traffic / H200.copied_bytes_a_microsecond + H200.launch_microseconds for s in steps
+    )
 
 
 @functools.lru_cache(1024)
@@ -97,8 +99,8 @@ def _relative_time(problem: Convolution) -> float:
     fuses_itself = not problem.prologue and cudnn_epilogue(replace(problem, moments=None))
     left = replace(problem, epilogue=None) if fuses_itself else problem
     library = cudnn_us(problem, H200) + _passes_us(left)
-    unfused = _estimated_us(problem.bare) + _passes_us(problem) if problem.is_fused else math.inf
-    return _estimated_us(problem) / min(library, unfused)
+    apart = _estimated_us(problem.bare) + _passes_us(problem) if problem.is_fused else math.inf
+    return _estimated_us(problem) / min(library, apart)
 
 
 def _is_competitive(problem: Convolution) -> bool:
