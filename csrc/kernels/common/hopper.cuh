@@ -69,6 +69,12 @@ inline void StoreIf(bool wanted, void* at, float first, float second) {
       "l"(at), "f"(first), "f"(second));
 }
 
+// Atomically, to four neighbours that are aligned as a vector.
+inline void AddVector(float* sums, float a, float b, float c, float d) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" ::"l"(sums), "f"(a), "f"(b), "f"(c),
+               "f"(d));
+}
+
 // All of a warpgroup's threads must call these.
 template <int kCount>
 void ShrinkRegisters() {

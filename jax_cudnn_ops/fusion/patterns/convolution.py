@@ -351,8 +351,8 @@ def fuse(graph: Graph) -> Iterator[Fusion]:
     for node in graph.named(_CONVOLUTION):
         if not (layer := recognise(graph, node)):
             continue
-        layer = _leaving_activation(graph, layer)
         x, found = node.inputs[0], _words(graph, layer)
+        layer = _leaving_activation(graph, layer)
         misses = [fusion(words, node, x, reason) for words, reason in _misses(graph, layer)]
         if layer.may_gain:
             reason = None if _replace(graph, layer) else OTHER_TYPE

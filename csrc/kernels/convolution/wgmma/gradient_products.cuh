@@ -100,12 +100,13 @@ void WritePartials(const Unit& unit, const Share& share, const Sums& sums, float
           unit.channel + run / kRowTaps * kChunkChannels +
           (kIsTf32 ? warp * 16 + (column + i % 2) * 2 + i / 4 % 2 : i / 4 * 8 + column + i % 2);
       if (feature >= FEATURES || channel >= CHANNELS) continue;
-      float& partial = tap[channel * FEATURES + feature];
-      if constexpr (kIsTf32) {
+      float* const partial = tap + channel * FEATURES + feature;
+      const float* const own = sums + run * 32 + i;
+      if constexpr (!kIsTf32) {
+        *partial = *own;
+      } else if (i / 8 % 2 == 0 && i / 2 % 2 == 0) {
         // No other thread adds to it. But ptxas would wait for each plain load in turn.
-        atomicAdd(&partial, sums[run * 32 + i]);
-      } else {
-        partial = sums[run * 32 + i];
+        AddVector(partial, own[0], own[2], own[8], own[10]);
       }
     }
   }

@@ -22,8 +22,11 @@ from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 # A prologue with operands waits for their loads, so our own kernel may be faster without it.
 _RIVALS = 1
-_SHARE = 0.5
-_COSTLY = {"sin", "cos", "pow"}
+# Half of an elementwise pass, which moves its bytes a quarter faster than a copy is priced.
+_SHARE_OF_ONE_GRADIENT = 0.4
+# XLA's code for these takes about as long as moving the tensor once more. Beside sums it also
+# stores their results, for a second pass.
+_COSTLY_PRIMITIVES, _COSTLY_MOVES, _COSTLY_MOVES_WITH_SUMS = {"sin", "cos", "pow"}, 1, 4
 
 
 def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False) -> int:
@@ -33,10 +36,10 @@ def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False)
     ports = (p for p in program.operands + program.extras if p.extent == Extent.FULL)
     moved = sum(tensor._replace(dtype=port.dtype).nbytes for port in ports)
     moved += tensor.nbytes * (1 + (program.outputs[0] != 0))
-    is_made = program.outputs[0] != 0
-    if not _COSTLY.isdisjoint(step.primitive for step in program.flattened.steps):
-        moved += tensor.nbytes * (4 if program.sums else 1)
-    return int(moved * _SHARE) if is_shared and program.is_derivative and is_made else moved
+    if any(step.primitive in _COSTLY_PRIMITIVES for step in program.flattened.steps):
+        moved += tensor.nbytes * (_COSTLY_MOVES_WITH_SUMS if program.sums else _COSTLY_MOVES)
+    is_shared = is_shared and program.is_derivative and program.outputs[0] != 0
+    return int(moved * _SHARE_OF_ONE_GRADIENT) if is_shared else moved
 
 
 def _rivals(prologue: Pointwise | None) -> int:

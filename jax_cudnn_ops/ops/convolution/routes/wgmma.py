@@ -109,13 +109,23 @@ def _is_competitive(problem: Convolution) -> bool:
     return _relative_time(problem) <= (_AHEAD if is_at_best else _COMPETITIVE)
 
 
+def _is_faster_after_a_pass(problem: Convolution) -> bool:
+    """A kernel gradient runs its prologue again for each block of features."""
+    if problem.kind != "kernel_gradient" or not problem.prologue:
+        return False
+    rest = replace(problem, prologue=None)
+    apart = _estimated_us(rest) + _passes_us(problem.without_epilogue)
+    return _estimated_us(problem) > _COMPETITIVE * apart
+
+
 def _refusal(problem: Convolution, options: Options) -> str | None:
     reason = _why_unable(problem, options)
     if reason or options.route != "auto" or options.selection == "exhaustive":
         return reason
     if not is_large_layer(problem, options):
         return "it is too small to repay compiling the wgmma kernels"
-    return None if _is_competitive(problem) else "the wgmma kernels would be no faster"
+    is_faster = _is_competitive(problem) and not _is_faster_after_a_pass(problem)
+    return None if is_faster else "the wgmma kernels would be no faster"
 
 
 def competes(problem: Convolution, options: Options) -> bool:

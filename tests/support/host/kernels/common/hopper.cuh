@@ -28,6 +28,11 @@ void LoadShared(uint32 at, uint32 (&words)[kCount]) {
   __builtin_memcpy(words, shared_memory + at, sizeof(words));
 }
 
+inline void AddVector(float* sums, float a, float b, float c, float d) {
+  if (reinterpret_cast<uint64>(sums) % 16) __builtin_trap();
+  sums[0] += a, sums[1] += b, sums[2] += c, sums[3] += d;
+}
+
 inline uint32 MaxInWarp(uint32 value) {
   ShareInWarp(value, [&](const uint32* offers, int) {
     for (int lane = 0; lane < 32; ++lane) value = max(value, offers[lane]);
