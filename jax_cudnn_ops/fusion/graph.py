@@ -268,10 +268,15 @@ class Graph:
                 self._changed.add(id(producer.parent))
 
     def insert(
-        self, before: Node, function: Callable[..., Any], static: Sequence[Hashable], *inputs: Value
+        self,
+        before: Node,
+        function: Callable[..., Any],
+        static: Sequence[Hashable],
+        *inputs: Value,
+        sharding: Any = None,
     ) -> list[Var]:
         """Adds `function(*static, *inputs)`, and gives its results."""
-        equation = _traced(_jitted(function, tuple(static), None), inputs, before)
+        equation = _traced(_jitted(function, tuple(static), sharding), inputs, before)
         node = Node(equation.replace(outvars=[Var(v.aval) for v in equation.outvars]), "")
         before.inserted.append(node)
         self.last_origin = equation.source_info.traceback

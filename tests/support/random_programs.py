@@ -271,7 +271,7 @@ def random_layers(rng, rank, axis, is_exact, has_temperature):
 
 
 HAZARDS = ["dead values", "literals", "closed-over tracers", "zero rows", "flat image"]
-HAZARDS += ["zero scales", "zero temperature", "mixed types", *FRAMEWORKS]
+HAZARDS += ["zero scales", "zero temperature", "mixed types", "skip connection", *FRAMEWORKS]
 
 
 def random_hazards(rng, dtype):
@@ -311,9 +311,12 @@ def random_program(rng, dtype, hazards=frozenset()):
         fused = [word for word in fused if word not in unfused]
 
     def block(x, new):
+        first = x
         for layer in layers:
             x = layer(x, new, axis).astype(x.dtype)
             x = with_a_dead_value(x) if "dead values" in hazards else x
+        if "skip connection" in hazards:
+            x = jnp.flip(x, 0) + jnp.resize(first, x.shape)
         return x / jnp.linalg.norm(jnp.ones(1, x.dtype)) if "literals" in hazards else x
 
     def draw(*shape):

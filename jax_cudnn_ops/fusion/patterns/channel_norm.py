@@ -19,7 +19,7 @@ from jax_cudnn_ops.core.options import current_options
 from jax_cudnn_ops.core.problem import Sizes
 from jax_cudnn_ops.fusion.fusions import OTHER_TYPE, Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns import convolution, moments
+from jax_cudnn_ops.fusion.patterns import layers, moments
 from jax_cudnn_ops.fusion.patterns.chains import Link, epilogue_of_norm
 from jax_cudnn_ops.fusion.patterns.skips import Activated
 from jax_cudnn_ops.fusion.patterns.sums import Sum
@@ -208,12 +208,12 @@ def _replace_sums(
 
 def _is_left_to_convolutions(graph: Graph, x: Value, last: Node) -> bool:
     """Whether the next layer's prologue will normalise, and the gradient be no less accurate."""
-    if not convolution.reads_through(graph, x, last):
+    if not layers.reads_through(graph, x, last):
         return False
     if x.aval.dtype.itemsize > 2:
         return True
     # Stored in 16 bits, x's cotangent would lose the small part that comes through the moments.
-    layer = convolution.source_of_moments(graph, x)
+    layer = layers.source_of_moments(graph, x)
     return layer is not None and all(s.port.extent != Extent.FULL for s in layer.epilogue.spreads)
 
 
@@ -231,7 +231,7 @@ def fuse(graph: Graph, found: Match) -> Fusion:
     x, last = found.sums[0].x, found.links[-1].node
     first = min(found.sums[0].node, last, key=lambda node: node.position)
     (wide,) = [x] if x.aval.dtype.itemsize > 2 else graph.insert(first, widened, (), x)
-    plane = convolution.transposed_plane(graph, x)
+    plane = layers.transposed_plane(graph, x)
     taking = _replace_sums(graph, found, first, wide, plane)
     ending, links = epilogue_of_norm(graph, last), [e for e in found.links if e.operation]
     report = functools.partial(fusion, ["norm", *words(ending.program)], links[0].node, x)

@@ -9,7 +9,7 @@ from jax_cudnn_ops.adoption.equations import ADOPTED
 from jax_cudnn_ops.core.jaxprs import opened
 from jax_cudnn_ops.fusion.fusions import Fusion, fusion
 from jax_cudnn_ops.fusion.graph import Graph, Node, Value
-from jax_cudnn_ops.fusion.patterns import channel_norm, convolution, row_norm
+from jax_cudnn_ops.fusion.patterns import channel_norm, layers, row_norm
 from jax_cudnn_ops.fusion.patterns.chains import Link, follow, link_of
 from jax_cudnn_ops.fusion.patterns.sums import Sum, sums_by_tensor
 from jax_cudnn_ops.fusion.patterns.views import TOO_SMALL, is_small, origin, views
@@ -106,7 +106,7 @@ def _fuse(graph: Graph, sums: list[Sum], links: list[Link], least: int) -> Fusio
         isinstance(by_channel, str)
         or (
             by_row.last.position >= by_channel.links[-1].node.position
-            and not convolution.transposed_plane(graph, x)
+            and not layers.transposed_plane(graph, x)
         )
     ):
         return row_norm.fuse(graph, by_row)

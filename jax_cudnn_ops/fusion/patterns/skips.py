@@ -53,4 +53,5 @@ def activation_of(graph: Graph, skip: Skip, last: Node) -> tuple[Pointwise, Valu
     if not (skip.has_all_users and node and isinstance(node.mark, Activated)):
         return Pointwise(), skip.start
     activation, function, static = node.mark
-    return activation, graph.insert(last, function, static, *node.inputs)[0]
+    sharding = skip.start.aval.sharding
+    return activation, graph.insert(last, function, static, *node.inputs, sharding=sharding)[0]

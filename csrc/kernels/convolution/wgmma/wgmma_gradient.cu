@@ -31,13 +31,14 @@ inline void Rescale(Sums& sums, int exponent) {
 
 // Sums in TF32 may be too large to be scaled again, so it only lists the tiles that need it. It
 // says how many they are.
-inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stages, Sums& sums,
+inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stages, float* partials,
                      int* deferred) {
   using ForImage = HalvesFor<Prologue>;
   using ForOutput = HalvesFor<OutputPrologue>;
   auto& exchange =
       *reinterpret_cast<RangeExchange<kThreadsPerBlock / 32, 2>*>(SwizzledSharedMemory());
   const Unit& unit = producer.unit;
+  Sums sums = {};
   Scales scales;
   const auto tile_at = [&](int tile) { return tile < unit.end ? tile : kTiles; };
   int count = 0, side = 0;
@@ -94,13 +95,8 @@ inline int SumHalves(GradientProducer& producer, const Share& share, uint32 stag
   WaitForWgmma<0>();
   PinRegisters(sums);
   Rescale(sums, -scales.Product());
+  WritePartials<false>(unit, share, sums, partials);
   return count;
-}
-
-inline void StartTf32(GradientProducer& producer, const int* deferred, int count) {
-  __syncthreads();
-  producer.Locate(0, deferred[0]), producer.Locate(1, count > 1 ? deferred[1] : kTiles);
-  producer.Restart<ToTf32, ToTf32>();
 }
 
 inline void SumTf32(GradientProducer& producer, const Share& share, uint32 stages, float* partials,
@@ -108,6 +104,8 @@ inline void SumTf32(GradientProducer& producer, const Share& share, uint32 stage
   const auto tile = [&](int i) { return i < count ? deferred[i] : kTiles; };
   Sums sums = {};
   __syncthreads();
+  producer.Locate(0, tile(0)), producer.Locate(1, tile(1));
+  producer.Restart<ToTf32, ToTf32>();
 #pragma unroll 1
   for (int i = 0; i < count; ++i, producer.Advance()) {
     producer.Locate(2, tile(i + 2));
@@ -128,11 +126,7 @@ RESIDENT_KERNEL(1) wgmma_gradient(GRADIENT_PARAMETERS float* workspace, int64, i
   int* deferred = reinterpret_cast<int*>(workspace + unit.splits * kPartialSize) +
                   blockIdx.x % kUnits * kTiles + unit.first;
   GradientProducer producer{unit, {PROLOGUE_ARGUMENTS}, {OUTPUT_PROLOGUE_ARGUMENTS}, image, output};
-  Sums sums = {};
-  const int count = SumHalves(producer, share, stages, sums, deferred);
-  // The whole launch waits for a block with such a tile, so its loads start before these stores.
-  if (count) StartTf32(producer, deferred, count);
-  WritePartials<false>(unit, share, sums, partials);
+  const int count = SumHalves(producer, share, stages, partials, deferred);
   if (unit.has_sums) producer.WriteSums(partials + kFilterSize);
   if (count) SumTf32(producer, share, stages, partials, deferred, count);
   WaitForCopies<0>();
