@@ -32,7 +32,7 @@ if not support.ON_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--problems", type=int, default=100, help="for test_differential.py")
-    parser.addoption("--programs", type=int, default=13, help="for test_random_programs.py")
+    parser.addoption("--programs", type=int, default=14, help="for test_random_programs.py")
 
 
 def pytest_collection_finish():
