@@ -122,8 +122,9 @@ def _replace(graph: Graph, layer: Layer) -> bool:
             skip = None
     if not (skip or replaced([how], source, *others)):
         return False
-    for user in skip.users if skip else ():
-        graph.redirect(user, skip.start, last.equation.outvars[-1])
+    if skip:
+        for user in skip.users:
+            graph.redirect(user, skip.start, last.equation.outvars[-1])
     if layer.moments:
         moments.supply(graph, layer.moments, *last.equation.outvars[1:3])
     return True

@@ -153,7 +153,7 @@ def _with_skip(layer: Layer, derivative: _Derivative, dx: int, source: int, skip
     return derivative.builder.inline(pullback(layer.skip, ()), [dx, source])[0]
 
 
-def _in_own_pass(layer: Layer, kept: Kept, dx: jax.Array, skipped: Any) -> jax.Array:
+def _in_own_pass(layer: Layer, kept: Kept, dx: Any, skipped: Any) -> jax.Array:
     """The same, by XLA."""
     derivative = _Derivative(layer.problem.dtype)
     source = derivative.given(Extent.FULL, kept.source)
