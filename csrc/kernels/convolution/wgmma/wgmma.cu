@@ -148,9 +148,9 @@ inline void CopyFilters(Control& control, HaloRing halos, FilterRing ring, const
   for (int64& held : control.filter_stages) held = -1;
   ForItems([&](const Item& item) {
     item.ForHalos([&](const TapGroup& group, int channel) {
-      // The halo cannot be replaced before this thread has copied its taps.
       if (kIsF32) halos.WaitUntilFull();
       const bool is_tf32 = kIsF32 && control.exponents[halos.stage] == kInTf32;
+      if (kIsF32) Arrive(halos.Empty());
       halos.Advance();
 #pragma unroll 1
       for (int warpgroup = 0; warpgroup < 2; ++warpgroup) {
@@ -273,7 +273,7 @@ RESIDENT_KERNEL(1) wgmma(GATHER_PARAMETERS char* workspace) {
   const FilterRing filters(buffers, control.filters);
   const HaloRing halos(buffers + FILTER_STAGES * kFilterStageBytes, control.halos);
   if (threadIdx.x == 0) {
-    control.halos.Init(kProducerWarps, kConsumerWarps);
+    control.halos.Init(kProducerWarps, kConsumerWarps + kIsF32);  // And CopyFilters' thread.
     control.filters.Init(1, 4);
     control.turns.Init(4, 4);
     FenceAsyncProxy();

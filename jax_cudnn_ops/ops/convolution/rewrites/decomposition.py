@@ -22,8 +22,6 @@ from jax_cudnn_ops.pointwise.program import Extent, Pointwise
 
 # A prologue with operands waits for their loads, so our own kernel may be faster without it.
 _RIVALS = 1
-# Half of an elementwise pass, which moves its bytes a quarter faster than a copy is priced.
-_SHARE_OF_ONE_GRADIENT = 0.4
 # XLA's code for these takes about as long as moving the tensor once more. Beside sums it also
 # stores their results, for a second pass.
 _COSTLY_PRIMITIVES, _COSTLY_MOVES, _COSTLY_MOVES_WITH_SUMS = {"sin", "cos", "pow"}, 1, 4
@@ -38,8 +36,7 @@ def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False)
     moved += tensor.nbytes * (1 + (program.outputs[0] != 0))
     if any(step.primitive in _COSTLY_PRIMITIVES for step in program.flattened.steps):
         moved += tensor.nbytes * (_COSTLY_MOVES_WITH_SUMS if program.sums else _COSTLY_MOVES)
-    is_shared = is_shared and program.is_derivative and program.outputs[0] != 0
-    return int(moved * _SHARE_OF_ONE_GRADIENT) if is_shared else moved
+    return moved // 2 if is_shared and program.is_derivative and program.outputs[0] != 0 else moved
 
 
 def _rivals(prologue: Pointwise | None) -> int:

@@ -84,6 +84,8 @@ def _yields_to_wgmma(problem: Convolution, options: Options) -> bool:
         return False
     # Where those kernels stand back for cuDNN, so does this one, unless it is known to win.
     beats_cudnn = problem.group_widths[1] <= 64 and _excels(problem)
+    if beats_cudnn and math.prod(problem.window) == 1:  # Their products are too few to gain.
+        return False
     return not beats_cudnn or any(wgmma.competes(p, options) for p in (problem, problem.bare))
 
 
