@@ -96,6 +96,16 @@ def test_a_reader_before_the_layer_leaves_the_slope_with_the_norm():
         assert [row.op for row in jco.explain(step, *arrays)].count("norm_gradient") == 1
 
 
+def test_one_that_ends_in_a_concatenation_stays_with_xla():
+    def passes_it(join):
+        layers = jco.optimize(lambda x, w: join(jnp.flip(jnp.tanh(conv(x, w)), 1), x))
+        return "_with_skip" in str(jax.make_jaxpr(layers)(*arrays_of()[1:3]))
+
+    with fusing_at_any_size():
+        assert passes_it(jnp.add)
+        assert not passes_it(lambda *pair: jnp.concatenate(pair, -1))
+
+
 def test_a_layer_that_the_loss_does_not_use_gets_exact_zeros():
     def loss(x, w, weight):
         x = jax.nn.relu(norm("batch", x, weight, weight, 3))

@@ -43,6 +43,9 @@ def skip_from(graph: Graph, source: Value, members: Collection[Node], last: Node
     # The moments' derivative needs a pass anyway, and that adds the cotangents too.
     if not later or moments.is_taken_of(graph, source):
         return None
+    # A concatenation's cotangent is a slice, which XLA would store in a slow pass and not add.
+    if any(user.name == "concatenate" for user in later):
+        return None
     return Skip(source, later, later == others)
 
 

@@ -244,7 +244,10 @@ inline void Consume(const Control& control, HaloRing halos, FilterRing filters, 
 
     item.ForHalos([&](const TapGroup& group, int source_channel) {
       halos.WaitUntilFull();
-      const int exponent = kIsF32 ? Uniform(control.exponents[halos.stage]) : held;
+      // Only the lane that releases the halo reads this. racecheck would not see the others wait,
+      // because ptxas drops the __syncwarp of a warp that has not diverged.
+      const int exponent =
+          kIsF32 ? Uniform(threadIdx.x % 32 ? 0 : control.exponents[halos.stage]) : held;
       if (exponent != held) rescale(exponent), held = exponent;
       const bool is_tf32 = kIsF32 && exponent == kInTf32;
       const uint32 halo = halos.Buffer() + own_slots * kRowBytes;

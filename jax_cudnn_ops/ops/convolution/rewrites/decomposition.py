@@ -27,6 +27,10 @@ _RIVALS = 1
 _COSTLY_PRIMITIVES, _COSTLY_MOVES, _COSTLY_MOVES_WITH_SUMS = {"sin", "cos", "pow"}, 1, 4
 
 
+def is_costly(program: Pointwise) -> bool:
+    return any(step.primitive in _COSTLY_PRIMITIVES for step in program.flattened.steps)
+
+
 def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False) -> int:
     """Of a pass that runs it. Both gradients share the pass that makes their cotangent."""
     if program is None:
@@ -34,7 +38,7 @@ def _traffic(program: Pointwise | None, tensor: Tensor, is_shared: bool = False)
     ports = (p for p in program.operands + program.extras if p.extent == Extent.FULL)
     moved = sum(tensor._replace(dtype=port.dtype).nbytes for port in ports)
     moved += tensor.nbytes * (1 + (program.outputs[0] != 0))
-    if any(step.primitive in _COSTLY_PRIMITIVES for step in program.flattened.steps):
+    if is_costly(program):
         moved += tensor.nbytes * (_COSTLY_MOVES_WITH_SUMS if program.sums else _COSTLY_MOVES)
     return moved // 2 if is_shared and program.is_derivative and program.outputs[0] != 0 else moved
 

@@ -14,7 +14,7 @@ from jax_cudnn_ops.core.route import Route, first_reason
 from jax_cudnn_ops.ops.convolution import padding_modes
 from jax_cudnn_ops.ops.convolution.cudnn_epilogue import cudnn_epilogue
 from jax_cudnn_ops.ops.convolution.problem import NARROW_CHANNELS, Convolution
-from jax_cudnn_ops.ops.convolution.rewrites.decomposition import activated_first, unfused
+from jax_cudnn_ops.ops.convolution.rewrites.decomposition import activated_first, is_costly, unfused
 from jax_cudnn_ops.ops.convolution.routes.kernels import (
     is_large_layer,
     kernel_call,
@@ -111,7 +111,8 @@ def _is_competitive(problem: Convolution) -> bool:
 
 def _is_faster_after_a_pass(problem: Convolution) -> bool:
     """A kernel gradient runs its prologue again for each block of features."""
-    if problem.kind != "kernel_gradient" or not problem.prologue:
+    # That pass stores a tensor, which a cheap prologue would not repay.
+    if problem.kind != "kernel_gradient" or not (problem.prologue and is_costly(problem.prologue)):
         return False
     rest = replace(problem, prologue=None)
     apart = _estimated_us(rest) + _passes_us(problem.without_epilogue)
