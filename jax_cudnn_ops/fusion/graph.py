@@ -299,13 +299,15 @@ class Graph:
         One that `is_cuda_only` must be linear in each input. With `extras` it has so many more
         results, which are small, and which the node then has too. A last one is like `passed`.
         """
-        wanted, last = node.output.aval, [passed.aval] if passed is not None else []
-        shardings = wanted.sharding
-        if extras or last:
-            small = [shardings.update(spec=jax.P())] * extras
-            shardings = shardings, *small, *(aval.sharding for aval in last)
+        wanted = node.output.aval
+        others = [wanted.sharding.update(spec=jax.P())] * extras
+        if passed is not None:
+            others.append(passed.aval.sharding)
+        shardings = (wanted.sharding, *others) if others else wanted.sharding
         equation = _traced(_jitted(function, tuple(static), shardings), inputs, node)
-        if equation.outvars[0].aval != wanted or last not in ([], [equation.outvars[-1].aval]):
+        if equation.outvars[0].aval != wanted:
+            return False
+        if passed is not None and equation.outvars[-1].aval != passed.aval:
             return False
         equation = equation.replace(
             outvars=[node.output, *(Var(v.aval) for v in equation.outvars[1:])]

@@ -1,7 +1,6 @@
 """Replaces each convolution layer by one call, and reports what stays with XLA."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -112,9 +111,8 @@ def _replace(graph: Graph, layer: Layer) -> bool:
     source = layer.prologue.source
     others = node.inputs[1], *layer.prologue.operands, *layer.epilogue.operands
     replaced = functools.partial(graph.replace, last, _convolution, extras=2 * bool(layer.moments))
-    is_whole = not padding or layer.image.aval.size == math.prod(padding.shape)
     members = graph.freed_by([last], [source, *others])
-    skip = skips.skip_from(graph, source, members, last) if is_whole else None
+    skip = None if layer.is_cropped else skips.skip_from(graph, source, members, last)
     if skip:
         activation, argument = skips.activation_of(graph, skip, last)
         inputs = skip.start, *others, argument

@@ -40,6 +40,11 @@ class Layer(NamedTuple):
     def image(self) -> Value:
         return self.padding.source if self.padding else self.node.inputs[0]
 
+    @property
+    def is_cropped(self) -> bool:
+        """Whether only a part of the image is padded."""
+        return bool(self.padding and self.image.aval.size != math.prod(self.padding.shape))
+
 
 def _forward(node: Node, avals: Sequence[Any], params: dict[str, Any]) -> Equation | None:
     equation = layouts.as_marked(node, read_convolution(*avals, **params))
@@ -93,11 +98,10 @@ def _epilogue(
 def _prologue(graph: Graph, layer: Layer) -> Region:
     node, image, padding = layer.node, layer.image, layer.padding
     shape = padding.shape if padding else image.aval.shape
-    is_whole = not padding or image.aval.size == math.prod(shape)
 
     def suits(region: Region) -> bool:
         is_alike = region.source.aval.dtype == node.output.aval.dtype
-        return is_alike and (is_whole or not region.operands)
+        return is_alike and not (layer.is_cropped and region.operands)
 
     consumers = graph.freed_by([node], [image, node.inputs[1]])
     domain = Domain.of(shape, node.params["dimension_numbers"].lhs_spec)

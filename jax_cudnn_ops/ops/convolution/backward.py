@@ -243,13 +243,15 @@ def backward(layer: Layer, kept: Kept, cotangents: Sequence[Any], may_fuse: bool
     first: list[jax.Array] = []
     of_prologue: list[jax.Array] = []
     if before:
-        adding, whole = (
-            _downstream(layer, kept, factor, skipped) if layer.skip else (before, downstream)
-        )
-        adds = is_fused(_source_gradient(layer, kept, dz, upstream, whole))
-        before, downstream = (adding, whole) if adds else (before, downstream)
+        needs_pass = False
+        if layer.skip:
+            adding, whole = _downstream(layer, kept, factor, skipped)
+            needs_pass = not is_fused(_source_gradient(layer, kept, dz, upstream, whole))
+            if not needs_pass:
+                before, downstream = adding, whole
         dx, *more = run(_source_gradient(layer, kept, dz, upstream, downstream))
-        dx = dx if adds else _in_own_pass(layer, kept, dx, skipped)
+        if needs_pass:
+            dx = _in_own_pass(layer, kept, dx, skipped)
         first, of_prologue = [dx] * layer.moving[0], before.gradients(None, more)
     if layer.moves_filter:
         dw, *sums = run(_filter_gradient(layer, kept, dz, upstream))

@@ -23,6 +23,7 @@ from jax_cudnn_ops.ops.convolution.routes.kernels import (
 )
 from jax_cudnn_ops.ops.convolution.routes.wgmma_costs import cudnn_us
 from jax_cudnn_ops.ops.convolution.routes.wgmma_tilings import Tiling, ranked_tilings
+from jax_cudnn_ops.tuning.variants import Variant
 
 _HOPPER = 90
 _FEWEST_NARROW, _FEWEST_WIDE, _WIDTH_STEP = 32, 64, 8
@@ -86,10 +87,8 @@ def _estimated_us(problem: Convolution) -> float:
 
 
 def _passes_us(problem: Convolution) -> float:
-    steps = filter(None, (activated_first(problem), unfused(problem)))
-    return sum(
-        s.traffic / H200.copied_bytes_a_microsecond + H200.launch_microseconds for s in steps
-    )
+    steps = tuple(filter(None, (activated_first(problem), unfused(problem))))
+    return Variant(problem.bare, steps=steps).overhead_us(H200)
 
 
 @functools.lru_cache(1024)
