@@ -215,6 +215,29 @@ def test_a_long_expression_stays_with_xla_and_explain_says_so():
     assert [each for each in fusions if re.match("it is longer than 48", each.reason or "")]
 
 
+@pytest.mark.parametrize(
+    ("total", "dtype"),
+    [
+        (lambda y: jnp.abs(y).mean(), "float32"),
+        (lambda y: jnp.cos(y).reshape(2, -1).sum(1).mean(), "float32"),
+        (lambda y: jnp.square(y).mean(), "bfloat16"),
+    ],
+)
+def test_a_layer_stores_nothing_for_the_last_function_of_a_loss(total, dtype):
+    def loss(x, w, target):
+        return total(conv(x, w, 8) - target)
+
+    target, x, _, w, *_ = chain_arrays(dtype=dtype)
+    step = jax.value_and_grad(jco.optimize(loss), (0, 1))
+    with fusing_at_any_size(), on_own_kernels():
+        actual, report = run(step, x, w, target), jco.explain(step, x, w, target)
+    (forward,) = (row.problem for row in report.preview or report if row.problem.kind == "forward")
+    assert forward.epilogue
+    assert len(forward.results) == 1
+    expected = in_float64_on_cpu(jax.value_and_grad(loss, (0, 1)), x, w, target)
+    assert_close(actual, expected, "tf32" if dtype == "float32" else dtype)
+
+
 @pytest.mark.parametrize("seed", range(40 if jax.default_backend() == "gpu" else 6))
 def test_random_expressions_around_random_layers(seed):
     rng = np.random.default_rng([32, seed])

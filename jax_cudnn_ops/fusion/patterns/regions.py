@@ -17,6 +17,7 @@ from jax_cudnn_ops.fusion.patterns.views import (
     is_float,
     is_plain_array,
     is_reshape,
+    is_view,
     spans_of,
 )
 from jax_cudnn_ops.pointwise.derivative import passes_gradient
@@ -160,10 +161,16 @@ def fits(region: Region) -> bool:
     return length <= MOST_PRIMITIVES and len(region.operands) <= MOST_OPERANDS
 
 
+def is_only_summed(graph: Graph, node: Node) -> bool:
+    """As in a loss. XLA would store neither its result nor anything for the derivative."""
+    users = graph.users(node.output)
+    while len(users) == 1 and is_view(users[0]):
+        users = graph.users(users[0].output)
+    return {user.name for user in users} == {"reduce_sum"}
+
+
 def _is_summed_square(graph: Graph, node: Node) -> bool:
-    """As in a loss. XLA would store neither the squares nor anything for their derivative."""
-    users = {user.name for user in graph.users(node.output)}
-    return node.name in ("square", "integer_pow") and users == {"reduce_sum"}
+    return node.name in ("square", "integer_pow") and is_only_summed(graph, node)
 
 
 def after(
