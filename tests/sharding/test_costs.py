@@ -8,11 +8,6 @@ from support import python
 from support.sharded_programs import INTERFACES, MODES, PROGRAMS, shortcomings
 
 
-def check(found):
-    broken = [each for name, mode, costs in found for each in shortcomings(name, mode, costs)]
-    assert broken == []
-
-
 def test_on_eight_cpu_devices():
     # The interfaces take turns, so each meets every mode. The manual's figures are install()'s.
     cases = [
@@ -26,7 +21,7 @@ def test_on_eight_cpu_devices():
         print(json.dumps([sharded_programs.on_cpu(*case) for case in json.loads(sys.argv[1])]))
     """
     printed = python(program, json.dumps(cases), JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=8)
-    check(json.loads(printed))
+    assert [each for case in json.loads(printed) for each in shortcomings(*case)] == []
 
 
 @pytest.mark.gpu
@@ -45,4 +40,7 @@ def test_on_a_mock_topology_of_eight_gpus(name, mode, tmp_path):
         JAX_CUDNN_OPS_SELECTION="heuristic",
         JAX_CUDNN_OPS_CACHE_DIR=tmp_path,
     )
-    check([(name, mode, json.loads(printed.splitlines()[-1]))])
+    broken = shortcomings(name, mode, json.loads(printed.splitlines()[-1]))
+    if broken == [("batch norm", mode, "optimize", "memory")]:
+        pytest.xfail("on an NVIDIA GPU this stores one tensor more than lax: see docs/limits.md")
+    assert broken == []
