@@ -21,20 +21,8 @@ from jax_cudnn_ops.pointwise.derivative import all_moving, last_affine, what_to_
 from jax_cudnn_ops.pointwise.program import Extent
 
 CONVOLUTION = "conv_general_dilated"
-# Before a sum, these end a loss. Their slope needs their argument.
-_LOSSES = (
-    "abs",
-    "square",
-    "integer_pow",
-    "pow",
-    "log",
-    "log1p",
-    "sin",
-    "cos",
-    "erf",
-    "erfc",
-    "atan",
-)
+# Like a square, these end a loss. An epilogue would store both their argument and their result.
+_LOSSES = ("abs", "pow", "log", "log1p", "sin", "cos", "erf", "erfc", "atan")
 
 
 class Layer(NamedTuple):
@@ -90,12 +78,6 @@ def _is_affine(region: Region) -> bool:
     return not program or last_affine(program, all_moving(program)) == program.outputs[0]
 
 
-def _is_loss(graph: Graph, last: Node) -> bool:
-    """In an epilogue, it would have both its argument and its result stored."""
-    function = graph.producer(origin(graph, last.output), *_LOSSES)
-    return bool(function and regions.is_only_summed(graph, last))
-
-
 def _epilogue(
     graph: Graph, start: Node, shape: Sizes, convolution: Node, is_affine: bool = False
 ) -> Region:
@@ -109,8 +91,9 @@ def _epilogue(
             saved = what_to_save(region.program, all_moving(region.program), dtype.name)
             if saved.is_needed and not saved.is_result:
                 return False
-        last = region.last
-        return bool(last and last.output.aval.dtype == dtype and not _is_loss(graph, last))
+        if not region.last or regions.is_summed(graph, region.last, *_LOSSES):
+            return False
+        return bool(region.last.output.aval.dtype == dtype)
 
     domain = Domain.of(shape, convolution.params["dimension_numbers"].out_spec)
     return regions.after(graph, start, domain, suits)

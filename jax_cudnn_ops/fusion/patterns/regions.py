@@ -18,6 +18,7 @@ from jax_cudnn_ops.fusion.patterns.views import (
     is_plain_array,
     is_reshape,
     is_view,
+    origin,
     spans_of,
 )
 from jax_cudnn_ops.pointwise.derivative import passes_gradient
@@ -32,6 +33,7 @@ TOO_LONG = (
 MOST_NODES = 3 * MOST_PRIMITIVES  # With reshapes and conversions.
 ELEMENTWISE = (*READABLE, "reshape", "squeeze", "broadcast_in_dim")
 
+_SQUARES = ("square", "integer_pow")  # Summed, they are a loss, which no region takes.
 _UNREAD = {"acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cosh", "sinh", "tan", "rem"}
 _UNREAD |= {"bessel_i0e", "bessel_i1e", "digamma", "erf_inv", "igamma", "lgamma", "round", "zeta"}
 _UNREAD -= {*READABLE}
@@ -161,16 +163,14 @@ def fits(region: Region) -> bool:
     return length <= MOST_PRIMITIVES and len(region.operands) <= MOST_OPERANDS
 
 
-def is_only_summed(graph: Graph, node: Node) -> bool:
-    """As in a loss. XLA would store neither its result nor anything for the derivative."""
+def is_summed(graph: Graph, node: Node, *functions: str) -> bool:
+    """Whether it gives one of these, which only sums read. XLA would store nothing for that."""
+    if not graph.producer(origin(graph, node.output), *functions):
+        return False
     users = graph.users(node.output)
     while len(users) == 1 and is_view(users[0]):
         users = graph.users(users[0].output)
     return {user.name for user in users} == {"reduce_sum"}
-
-
-def _is_summed_square(graph: Graph, node: Node) -> bool:
-    return node.name in ("square", "integer_pow") and is_only_summed(graph, node)
 
 
 def after(
@@ -189,7 +189,7 @@ def after(
         waiting = {
             v: left for v, users in waiting.items() if (left := [u for u in users if u is not node])
         }
-        if not waiting and is_float(node.output) and not _is_summed_square(graph, node):
+        if not waiting and is_float(node.output) and not is_summed(graph, node, *_SQUARES):
             ends.append(node)
         waiting[node.output] = graph.users(node.output)
     is_cut_short = len(members) == MOST_NODES
