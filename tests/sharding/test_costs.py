@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support import python
-from support.sharded_programs import INTERFACES, MODES, PROGRAMS, shortcomings
+from support.sharded_programs import DEVICES, INTERFACES, MODES, PROGRAMS, shortcomings
 
 
 def test_on_eight_cpu_devices():
@@ -40,7 +40,10 @@ def test_on_a_mock_topology_of_eight_gpus(name, mode, tmp_path):
         JAX_CUDNN_OPS_SELECTION="heuristic",
         JAX_CUDNN_OPS_CACHE_DIR=tmp_path,
     )
-    broken = shortcomings(name, mode, json.loads(printed.splitlines()[-1]))
-    if broken == [("batch norm", mode, "optimize", "memory")]:
+    costs = json.loads(printed.splitlines()[-1])
+    broken = shortcomings(name, mode, costs)
+    if mode != "explicit" and broken == [("batch norm", mode, "optimize", "memory")]:
+        excess = costs["optimize"]["temporary"] - costs["lax"]["temporary"]
+        assert excess <= 4 * PROGRAMS[name].activation / DEVICES
         pytest.xfail("on an NVIDIA GPU this stores one tensor more than lax: see docs/limits.md")
     assert broken == []
